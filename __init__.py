@@ -1,0 +1,38 @@
+"""isotoken: the same request and seed give the same tokens and logprob bits, under any load."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from .engine.llm import LLM, GenerationError, Result
+    from .engine.request import Completion
+    from .kernels.errors import StartupError
+    from .sampler.errors import RequestError
+    from .sampler.params import SamplingParams
+
+__all__ = [
+    "LLM",
+    "Completion",
+    "GenerationError",
+    "RequestError",
+    "Result",
+    "SamplingParams",
+    "StartupError",
+]
+
+_HOMES = {
+    "LLM": ".engine.llm",
+    "Completion": ".engine.request",
+    "GenerationError": ".engine.llm",
+    "RequestError": ".sampler.errors",
+    "Result": ".engine.llm",
+    "SamplingParams": ".sampler.params",
+    "StartupError": ".kernels.errors",
+}
+
+
+def __getattr__(name: str) -> Any:
+    # Imported on first use, so that `isotoken --help` does not wait for torch.
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(_HOMES[name], __name__), name)

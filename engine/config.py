@@ -1,0 +1,63 @@
+"""The engine's options: each is a keyword of `LLM` and a flag of `isotoken serve`."""
+
+import os
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
+
+from ..kernels.errors import StartupError
+
+DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+_DTYPE_ALIASES = {
+    "bf16": "bfloat16",
+    "fp16": "float16",
+    "half": "float16",
+    "fp32": "float32",
+    "float": "float32",
+}
+
+
+def _dtype_name(dtype: Any) -> str:
+    name = str(dtype).removeprefix("torch.")
+    return _DTYPE_ALIASES.get(name, name)
+
+
+def _path_text(path: Any) -> Any:
+    return os.fspath(path) if isinstance(path, os.PathLike) else path
+
+
+Positive = Annotated[int, Field(ge=1)]
+DType = Annotated[Literal["auto", "bfloat16", "float16", "float32"], BeforeValidator(_dtype_name)]
+
+
+class EngineConfig(BaseModel):
+    """None leaves a value to the engine. docs/reference.md describes each option."""
+
+    model_config = ConfigDict(extra="forbid", frozen=True)
+
+    model: Annotated[str, BeforeValidator(_path_text), Field(min_length=1)] = DEFAULT_MODEL
+    revision: str | None = None
+    load_format: Literal["auto", "safetensors", "dummy"] = "auto"
+    device: Annotated[str, BeforeValidator(str), Field(pattern=r"^(auto|cpu|cuda(:\d+)?)$")] = "auto"
+    dtype: DType = "auto"
+    max_model_len: Positive | None = None
+    deterministic: bool = True
+
+    max_num_seqs: Annotated[int, Field(ge=1, le=16384)] = 256
+    max_num_batched_tokens: Annotated[int, Field(ge=1, le=131072)] | None = None
+    gpu_memory_utilization: Annotated[float, Field(gt=0, le=1)] = 0.9
+    kv_cache_tokens: Positive | None = None
+    enable_prefix_caching: bool = True
+    enforce_eager: bool = False
+    threads: Annotated[int, Field(ge=1, le=1024)] | None = None
+
+    @classmethod
+    def checked(cls, **options: Any) -> Self:
+        """Like the constructor, but a bad option gives one line."""
+        try:
+            return cls(**options)
+        except ValidationError as error:
+            first = error.errors()[0]
+            problem = "no such option" if first["type"] == "extra_forbidden" else first["msg"]
+            raise StartupError(f"{first['loc'][0]}={first['input']!r}: {problem}") from None

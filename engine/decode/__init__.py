@@ -1,0 +1,1 @@
+"""Tasks: each owns one request's sequences, and decides what their readings mean."""

@@ -1,0 +1,31 @@
+"""The `system_fingerprint`: it changes with whatever can change a reply, and with nothing else."""
+
+import hashlib
+import json
+from collections.abc import Collection
+from pathlib import Path
+
+from ..kernels.ops import NUMERICS_VERSION
+from .model.files import DEFINING_FILES
+
+
+def fingerprint(
+    *,
+    folder: Path,
+    weights_digest: str,
+    eos_ids: Collection[int],
+    dtype: str,
+    max_model_len: int,
+    arithmetic: str,
+) -> str:
+    paths = (folder / name for name in DEFINING_FILES)
+    parts = {
+        "numerics": NUMERICS_VERSION,
+        "arithmetic": arithmetic,
+        "weights": weights_digest,
+        "files": {p.name: hashlib.sha256(p.read_bytes()).hexdigest() for p in paths if p.is_file()},
+        "eos_ids": sorted(eos_ids),
+        "dtype": dtype,
+        "max_model_len": max_model_len,
+    }
+    return "fp_" + hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()[:24]

@@ -1,0 +1,147 @@
+"""`LLM`: the engine in the caller's own process."""
+
+import gc
+import os
+import threading
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, Self
+
+import torch
+
+from ..sampler.errors import RequestError
+from ..sampler.fields import plain
+from ..sampler.params import Sampling, SamplingParams
+from .config import DEFAULT_MODEL, EngineConfig
+from .engine import Engine
+from .intake import Prompt
+from .progress import progress
+from .request import Completion, Request, Update, Usage
+from .startup import start_engine
+
+
+@dataclass(frozen=True)
+class Result:
+    """The reply to one prompt. With `echo`, each output's text starts with the prompt's."""
+
+    prompt: str | None
+    prompt_token_ids: list[int]
+    outputs: list[Completion]
+    usage: Usage
+    # With `echo` and `logprobs`: an entry for each prompt token, None for the first.
+    prompt_logprobs: list[float | None] | None = None
+    prompt_top_logprobs: list[dict[int, float] | None] | None = None
+
+
+class GenerationError(RuntimeError):
+    """Some prompts failed while running. `results` has the others, and None for those."""
+
+    def __init__(self, message: str, results: list[Result | None]) -> None:
+        super().__init__(message)
+        self.results = results
+
+
+class LLM:
+    """A model whose replies depend only on the request, its seed and `fingerprint`.
+
+    The keywords are the engine's flags of `isotoken serve`, such as `dtype` or `max_num_seqs`.
+    Calls from several threads take turns.
+    """
+
+    def __init__(self, model: str | os.PathLike[str] = DEFAULT_MODEL, **options: Any) -> None:
+        self._engine: Engine | None = start_engine(EngineConfig.checked(model=model, **options))
+        self._turn = threading.Lock()
+        self.fingerprint: str = self._engine.fingerprint
+
+    @property
+    def engine(self) -> Engine:
+        if self._engine is None:
+            raise RuntimeError("this LLM is closed")
+        return self._engine
+
+    def generate(
+        self,
+        prompts: Prompt | Sequence[Prompt] | Any,
+        sampling_params: SamplingParams | Sequence[SamplingParams] | None = None,
+    ) -> list[Result]:
+        """Continue each prompt, which is a text or token ids. Nothing runs unless all are valid."""
+        listed = _listed(prompts)
+        samplings = _samplings(sampling_params, len(listed))
+        requests = list(map(self.engine.intake.request, listed, samplings))
+        return self._results(listed, requests)
+
+    def close(self) -> None:
+        """Give back the model's memory."""
+        with self._turn:
+            self._engine = None
+            gc.collect()
+            torch.cuda.empty_cache()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _results(self, prompts: list[Prompt], requests: list[Request]) -> list[Result]:
+        updates = self._run(requests)
+        results = list(map(self._result, prompts, requests, updates))
+        for index, update in enumerate(updates):
+            if update.failure is not None:
+                raise GenerationError(f"prompt {index} failed: {update.failure.message}", results)
+        return [result for result in results if result is not None]
+
+    def _run(self, requests: list[Request]) -> list[Update]:
+        updates = {}
+        with self._turn, progress("Generating", len(requests)) as done:
+            engine = self.engine
+            engine.runner.activate()
+            try:
+                for request in requests:
+                    engine.add(request)
+                while engine.busy:
+                    for update in engine.step():
+                        updates[update.request_id] = update
+                        done()
+            except BaseException:  # Ctrl-C in a notebook must leave the engine usable
+                engine.reset()
+                raise
+        return [updates[request.id] for request in requests]
+
+    def _result(self, prompt: Prompt, request: Request, update: Update) -> Result | None:
+        if update.usage is None:
+            return None
+        outputs, scores = update.outputs, update.prompt_logprobs
+        if request.sampling.echo:
+            text, _ = self.engine.intake.echo(prompt, request)
+            outputs = [output.after(text) for output in outputs]
+        return Result(
+            prompt=prompt if isinstance(prompt, str) else None,
+            prompt_token_ids=request.prompt,
+            outputs=outputs,
+            usage=update.usage,
+            prompt_logprobs=scores.token_logprobs if scores else None,
+            prompt_top_logprobs=scores.top_logprobs if scores else None,
+        )
+
+
+def _listed(prompts: Any) -> list[Prompt]:
+    """Any of OpenAI's four shapes, in lists, arrays or tensors, as a list of prompts."""
+    prompts = plain(prompts)
+    if not isinstance(prompts, list) or (prompts and type(prompts[0]) is int):
+        prompts = [prompts]
+    listed = [plain(prompt) for prompt in prompts]
+    for prompt in listed:
+        if not isinstance(prompt, str | list):
+            raise RequestError("prompt", f"must be text or token ids, not {type(prompt).__name__}")
+    return listed
+
+
+def _samplings(given: SamplingParams | Sequence[SamplingParams] | None, count: int) -> list[Sampling]:
+    if given is None or isinstance(given, SamplingParams):
+        return (given or SamplingParams()).per_prompt(count)
+    if not all(isinstance(params, SamplingParams) for params in given):
+        raise RequestError("sampling_params", "must be a SamplingParams, or a list of them")
+    if len(given) != count:
+        raise RequestError("sampling_params", f"has {len(given)} values for {count} prompts")
+    return [params.per_prompt(1)[0] for params in given]

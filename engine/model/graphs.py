@@ -1,0 +1,38 @@
+"""CUDA graphs. They replay the very kernels that an eager step launches, so the bits are equal."""
+
+from collections.abc import Callable, Hashable, Iterable
+
+import torch
+
+
+class Graphs:
+    """Calls to functions that touch only buffers with fixed addresses, replayed if captured."""
+
+    def __init__(self) -> None:
+        self._captured: dict[Hashable, torch.cuda.CUDAGraph] = {}
+
+    def __len__(self) -> int:
+        return len(self._captured)
+
+    def capture(
+        self, calls: Iterable[tuple[Hashable, Callable[[], None]]], done: Callable[[], None]
+    ) -> None:
+        """Give the largest first: all share one pool of memory, and the rest then fit inside it."""
+        pool, stream = torch.cuda.graph_pool_handle(), torch.cuda.Stream()
+        torch.cuda.synchronize()
+        with torch.cuda.stream(stream):
+            for key, call in calls:
+                graph = torch.cuda.CUDAGraph()
+                graph.capture_begin(pool, capture_error_mode="thread_local")
+                try:
+                    call()
+                finally:
+                    graph.capture_end()
+                self._captured[key] = graph
+                done()
+
+    def run(self, key: Hashable, call: Callable[[], None]) -> None:
+        if graph := self._captured.get(key):
+            graph.replay()
+        else:
+            call()

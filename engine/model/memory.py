@@ -1,0 +1,70 @@
+"""Decide how large the cache is. `max_model_len` never shrinks to fit: start-up refuses instead."""
+
+from collections.abc import Callable
+
+import psutil
+import torch
+
+from ...kernels.ops import BLOCK, StartupError
+from ..config import EngineConfig
+from ..schedule.blocks import blocks_for
+
+_GIB = 2**30
+_CPU_DEFAULT = 2 * _GIB  # unless one sequence needs more; its pages are touched only when used
+_CUDA_CONTEXT = 3 * _GIB // 2  # the most that the driver and libraries are taken to hold for us
+_GRAPHS = _GIB // 2  # captured graphs and library workspaces, which come after the cache
+
+
+def check_requested(config: EngineConfig, max_length: int) -> None:
+    """What can be refused before any weight is loaded."""
+    if config.kv_cache_tokens is not None and config.kv_cache_tokens < max_length:
+        raise _too_long(max_length, config.kv_cache_tokens, "--kv-cache-tokens")
+
+
+def cache_blocks(
+    config: EngineConfig,
+    device: torch.device,
+    max_length: int,
+    token_bytes: int,
+    largest_step: Callable[[], None],
+) -> int:
+    """Run the largest step once, and size the cache from what that leaves."""
+    useful = config.max_num_seqs * blocks_for(max_length)
+    if device.type == "cuda":
+        spare = _spare_on_gpu(config.gpu_memory_utilization, largest_step)
+        remedy, wanted = "--gpu-memory-utilization", spare // (token_bytes * BLOCK)
+    else:
+        largest_step()
+        spare, remedy = psutil.virtual_memory().available, "the machine's free memory"
+        wanted = min(useful, min(_CPU_DEFAULT, spare // 2) // (token_bytes * BLOCK))
+    fitting = max(0, spare // (token_bytes * BLOCK) - 1)  # one is the scratch block
+    if fitting * BLOCK < max_length:
+        raise _too_long(max_length, fitting * BLOCK, remedy)
+    if config.kv_cache_tokens is None:
+        return min(max(wanted, blocks_for(max_length)), fitting)
+    if blocks_for(config.kv_cache_tokens) > fitting:
+        raise StartupError(
+            f"kv_cache_tokens is {config.kv_cache_tokens}, but only {fitting * BLOCK} tokens fit: "
+            f"lower it, or raise {remedy}"
+        )
+    return blocks_for(config.kv_cache_tokens)
+
+
+def _spare_on_gpu(utilization: float, largest_step: Callable[[], None]) -> int:
+    torch.cuda.empty_cache()
+    before = torch.cuda.memory_reserved()
+    largest_step()
+    working = torch.cuda.memory_reserved() - before
+    torch.cuda.empty_cache()
+    held, (free, total) = torch.cuda.memory_reserved(), torch.cuda.mem_get_info()
+    ours = held + min(total - free - held, _CUDA_CONTEXT)
+    # The quarter is for the fragments that steps of many sizes leave.
+    return min(int(total * utilization) - ours, free) - working * 5 // 4 - _GRAPHS
+
+
+def _too_long(max_length: int, fitting: int, remedy: str) -> StartupError:
+    shorter = f"pass --max-model-len {fitting}, or " if fitting else ""
+    return StartupError(
+        f"max_model_len is {max_length}, but the cache holds {fitting} tokens: "
+        f"{shorter}raise {remedy}"
+    )

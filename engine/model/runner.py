@@ -1,0 +1,166 @@
+"""Run steps on the device: `launch` queues one, and `collect` waits for its readings.
+
+A step has two parts. The *trunk* computes every span's hidden states. The *head* projects and
+samples the positions to be read, in slices, since a long prompt times the vocabulary is gigabytes.
+"""
+
+from array import array
+from collections import defaultdict
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass
+from functools import partial
+
+import numpy as np
+import torch
+
+from ...kernels.ops import PENDING, SCRATCH_BLOCK, BatchFormat, Ints, Matrix, Spans
+from ...sampler.reading import Reading
+from ...sampler.sampler import Fetched, Sampler, Vocabulary
+from ..schedule.blocks import blocks_for
+from ..schedule.padding import Ladder
+from ..schedule.sequence import Span
+from .decoder import Decoder
+from .graphs import Graphs
+
+_SLICE = {"cuda": 256, "cpu": 64}  # rows of logits at a time
+
+
+@dataclass(frozen=True)
+class Capacity:
+    sequences: int
+    tokens: int  # in a step
+    length: int  # of a sequence
+
+
+@dataclass(frozen=True)
+class Launched:
+    spans: list[Span]
+    slices: list[Fetched]
+    done: torch.cuda.Event | None
+
+    def collect(self) -> list[tuple[Span, list[Reading]]]:
+        """Each span that reads any position, with its readings."""
+        if self.done is not None:
+            self.done.synchronize()
+        readings = [reading for fetched in self.slices for reading in fetched.readings()]
+        collected, start = [], 0
+        for span in self.spans:
+            if count := span.stop - span.read_from:
+                collected.append((span, readings[start : start + count]))
+                start += count
+        return collected
+
+
+def matrix_uses(decoder: Decoder, ladder: Ladder) -> list[tuple[list[Matrix], list[int]]]:
+    """The weights of each shape, and the padded sizes that they meet."""
+    shapes = defaultdict(list)
+    for matrix in decoder.layer_matrices():
+        shapes[matrix.outputs, matrix.inputs].append(matrix)
+    head = [decoder.head], ladder.up_to(_SLICE[decoder.ops.device.type])
+    return [*((matrices, ladder.sizes) for matrices in shapes.values()), head]
+
+
+class Runner:
+    def __init__(
+        self, decoder: Decoder, vocabulary: Vocabulary, capacity: Capacity, ladder: Ladder | None
+    ) -> None:
+        """Without a ladder, steps are not padded. There is no cache until `allocate`."""
+        self._decoder, self._ops, self._ladder = decoder, decoder.ops, ladder
+        ops = decoder.ops
+        self.overlaps = ops.device.type == "cuda"  # `launch` returns before the work is done
+        self.graphs = Graphs()
+        self._max_tokens = self._pad(capacity.tokens)
+        self._max_rows = min(_SLICE[ops.device.type], self._max_tokens)
+        self.sampler = Sampler(ops, vocabulary, capacity.sequences, capacity.length, self._max_rows)
+        self._format = BatchFormat(ops.tiling, capacity.sequences, capacity.length)
+        self._batch = ops.zeros((self._format.capacity(self._max_tokens),), torch.int32)
+        self._hidden = ops.new_rows(self._max_tokens, decoder.spec.width)
+        self._rows = ops.zeros((self._max_rows,), torch.int32)
+        self.allocate(blocks=0)
+
+    def activate(self) -> None:
+        """Call this on any other thread before it launches steps."""
+        self._ops.activate()
+
+    def allocate(self, blocks: int) -> None:
+        count = SCRATCH_BLOCK + 1 + blocks
+        self._caches = [self._ops.new_cache(count) for _ in self._decoder.layers]
+
+    def warm_up(self) -> None:
+        """Run a step of pure padding, which compiles the kernels. On a GPU it is the largest."""
+        size = self._max_tokens if self.overlaps else 1
+        self._upload(self._format.pack(_gather([]), size).data, self._batch)
+        self._trunk(size, has_whole=True)
+        nothing = np.zeros(0, np.int32)
+        self.sampler.load(nothing, nothing, nothing)
+        self._head(min(size, self._max_rows), staged=True)
+
+    def graph_calls(self) -> list[tuple[Hashable, Callable[[], None]]]:
+        """Every call that a padded step can make, largest first."""
+        assert self._ladder is not None
+        trunks = [
+            self._trunk_call(size, has_whole)
+            for size in reversed(self._ladder.sizes)
+            for has_whole in (True, False)
+            if has_whole or self._format.can_lack_whole(size)
+        ]
+        sizes = reversed(self._ladder.up_to(self._max_rows))
+        return trunks + [self._head_call(size, staged) for size in sizes for staged in (True, False)]
+
+    def launch(self, spans: list[Span]) -> Launched:
+        gathered = _gather(spans)
+        packed = self._format.pack(gathered, self._pad(len(gathered.tokens)))
+        self._upload(packed.data, self._batch)
+        has_whole = packed.has_whole or not self._format.can_lack_whole(packed.size)
+        self.graphs.run(*self._trunk_call(packed.size, has_whole))
+
+        slots, positions = np.repeat(gathered.slots, gathered.counts), packed.positions
+        read_from = np.repeat([span.read_from for span in spans], gathered.counts)
+        rows = np.flatnonzero(positions >= read_from).astype(np.int32)
+        slices = [
+            self._read(part, slots[part], positions[part])
+            for part in (rows[i : i + self._max_rows] for i in range(0, len(rows), self._max_rows))
+        ]
+        done = torch.cuda.current_stream().record_event() if self.overlaps else None
+        return Launched(spans, slices, done)
+
+    def _read(self, rows: Ints, slots: Ints, positions: Ints) -> Fetched:
+        self._upload(rows, self._rows)
+        staged = self.sampler.load(slots, positions, settled=positions + 1)
+        self.graphs.run(*self._head_call(self._pad(len(rows)), staged))
+        return self.sampler.fetch(slots)
+
+    def _trunk_call(self, size: int, has_whole: bool) -> tuple[Hashable, Callable[[], None]]:
+        return ("trunk", size, has_whole), partial(self._trunk, size, has_whole)
+
+    def _head_call(self, size: int, staged: bool) -> tuple[Hashable, Callable[[], None]]:
+        return ("head", size, staged), partial(self._head, size, staged)
+
+    def _trunk(self, size: int, has_whole: bool) -> None:
+        batch = self._format.view(self._batch, size, has_whole)
+        tokens = self._ops.exchange_tokens(self.sampler.history, batch)
+        self._hidden[:size].copy_(self._decoder.forward(tokens, batch, self._caches))
+
+    def _head(self, size: int, staged: bool) -> None:
+        hidden = self._ops.take_rows(self._hidden, self._rows[:size])
+        self.sampler.run(self._decoder.logits(hidden), staged)
+
+    def _pad(self, rows: int) -> int:
+        return self._ladder.pad(rows) if self._ladder else rows
+
+    def _upload(self, source: Ints, target: torch.Tensor) -> None:
+        self._ops.upload(torch.from_numpy(source), target[: len(source)])
+
+
+def _gather(spans: list[Span]) -> Spans:
+    slots, starts, counts, tokens, blocks = (array("i") for _ in range(5))
+    for sequence, start, _, stop in spans:
+        assert sequence.slot is not None
+        slots.append(sequence.slot)
+        starts.append(start)
+        counts.append(stop - start)
+        tokens.extend(sequence.tokens[start:stop])
+        if stop > len(sequence.tokens):
+            tokens.append(PENDING)
+        blocks.extend(sequence.blocks[: blocks_for(stop)])
+    return Spans(*(np.array(column, np.int32) for column in (slots, starts, counts, tokens, blocks)))

@@ -1,0 +1,74 @@
+"""What goes into the engine and what comes out. All of it can cross a process boundary."""
+
+from dataclasses import dataclass, field, replace
+from typing import Literal, Self
+
+from ..sampler.params import Sampling
+
+FinishReason = Literal["stop", "length"]
+
+
+@dataclass(frozen=True, slots=True)
+class Request:
+    """One prompt, already checked against the model."""
+
+    id: int
+    prompt: list[int]
+    sampling: Sampling
+    max_tokens: int
+    stream: bool = False  # report as tokens come, and not only at the end
+
+
+@dataclass(frozen=True, slots=True)
+class Completion:
+    """One choice of a reply or, while streaming, what the choice has gained."""
+
+    index: int
+    text: str
+    token_ids: list[int]
+    token_logprobs: list[float] | None
+    top_logprobs: list[dict[int, float]] | None  # by token id, likeliest first
+    text_offsets: list[int]  # where each token starts in the choice's own text
+    seed: int | None
+    finish_reason: FinishReason | None
+
+    def after(self, text: str) -> Self:
+        """The same, with `text` before its own."""
+        offsets = [offset + len(text) for offset in self.text_offsets]
+        return replace(self, text=text + self.text, text_offsets=offsets)
+
+
+@dataclass(frozen=True, slots=True)
+class PromptLogprobs:
+    """An entry for each prompt token. Nothing predicts the first, so its entries are None."""
+
+    token_logprobs: list[float | None]
+    top_logprobs: list[dict[int, float] | None]
+
+
+@dataclass(frozen=True, slots=True)
+class Usage:
+    prompt_tokens: int
+    completion_tokens: int  # of every candidate, returned or not
+    cached_tokens: int
+
+
+@dataclass(frozen=True, slots=True)
+class Failure:
+    message: str
+    by_request: bool = False  # the request's settings caused it, not the model or the server
+
+
+@dataclass(frozen=True, slots=True)
+class Update:
+    """News of one request. Its last has either `usage` or `failure`."""
+
+    request_id: int
+    outputs: list[Completion] = field(default_factory=list)
+    prompt_logprobs: PromptLogprobs | None = None  # in the first update only
+    usage: Usage | None = None
+    failure: Failure | None = None
+
+    @property
+    def last(self) -> bool:
+        return self.usage is not None or self.failure is not None

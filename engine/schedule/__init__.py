@@ -1,0 +1,1 @@
+"""Who computes what, and in which cache blocks. Integers only: testable without a model."""

@@ -1,0 +1,24 @@
+"""The padded batcher's ladder.
+
+On a GPU a step's rows are padded up to one of a fixed set of sizes. Those are the sizes whose
+kernels were checked at start-up, and the ones captured as CUDA graphs.
+"""
+
+from bisect import bisect_left
+
+
+class Ladder:
+    """Multiples of 16 up to 128, then four rungs to each doubling, and eight from 1,024 on."""
+
+    def __init__(self, most: int) -> None:
+        self.sizes = [16]
+        while (size := self.sizes[-1]) < most:
+            doubling = 1 << (size.bit_length() - 1)
+            self.sizes.append(size + max(16, doubling // (4 if size < 1024 else 8)))
+
+    def pad(self, rows: int) -> int:
+        return self.sizes[bisect_left(self.sizes, rows)]
+
+    def up_to(self, rows: int) -> list[int]:
+        """The sizes that as many as `rows` rows can be padded to."""
+        return self.sizes[: bisect_left(self.sizes, rows) + 1]

@@ -1,0 +1,110 @@
+"""A model's tokenizer, with each token's exact bytes.
+
+Text is always made by joining tokens' bytes and decoding them as UTF-8. So a reply is the same
+streamed or not, and its first token keeps its leading space.
+"""
+
+import json
+import re
+from functools import cached_property
+from pathlib import Path
+from typing import Any, Self
+
+from ...kernels.ops import StartupError
+from .stream import TextStream
+
+_VOCABULARY_FILES = "tokenizer.json", "tokenizer.model", "vocab.json"
+_BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
+
+
+class Tokenizer:
+    def __init__(self, pretrained: Any) -> None:
+        self.pretrained = pretrained  # transformers' own
+        self._backend = pretrained.backend_tokenizer
+        self._backend.no_truncation()
+        self._backend.no_padding()
+        self._added = self._backend.get_added_tokens_decoder()
+        self.special = frozenset(id_ for id_, token in self._added.items() if token.special)
+        self.size: int = max(self._backend.get_vocab().values()) + 1
+
+    @classmethod
+    def load(cls, folder: Path) -> Self | None:
+        """None if the folder has no tokenizer."""
+        from transformers import AutoTokenizer
+
+        if not any((folder / name).exists() for name in _VOCABULARY_FILES):
+            return None
+        try:
+            return cls(AutoTokenizer.from_pretrained(folder, trust_remote_code=False))
+        except Exception as error:  # the loaders raise all kinds, the bare Exception included
+            reason = str(error).strip().partition("\n")[0]
+            raise StartupError(f"cannot load the tokenizer in {folder}: {reason}") from error
+
+    def encode(self, text: str, add_special_tokens: bool) -> list[int]:
+        # The batch call releases the GIL, so a huge prompt holds up no other thread.
+        [encoding] = self._backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)
+        return list(encoding.ids)
+
+    def offsets(self, text: str, add_special_tokens: bool) -> list[int]:
+        """Where each of `encode`'s tokens starts. One that was added starts where the last ended."""
+        [encoding] = self._backend.encode_batch([text], add_special_tokens=add_special_tokens)
+        starts, reached = [], 0
+        for start, end in encoding.offsets:
+            # Some tokenizers leave a token's leading space out of its span.
+            starts.append(min(start, reached) if end else reached)
+            reached = max(reached, end)
+        return starts
+
+    def decode(self, tokens: list[int], skip_special_tokens: bool) -> tuple[str, list[int]]:
+        """A whole text, and where each token starts in it."""
+        stream, offsets, at_start = TextStream(), [], True
+        for token in tokens:
+            piece = self.piece(token, skip_special_tokens)
+            if at_start and piece:
+                at_start = False
+                piece = piece.removeprefix(b" ") if self._adds_space else piece
+            offsets.append(len(stream.text))
+            stream.add(piece)
+        stream.close()
+        return stream.text, offsets
+
+    def piece(self, token: int, skip_special_tokens: bool = False) -> bytes:
+        """A token's bytes. A model's vocabulary may run past the tokenizer's; those have none."""
+        if token >= self.size or (skip_special_tokens and token in self.special):
+            return b""
+        return self._pieces[token]
+
+    @cached_property
+    def _pieces(self) -> list[bytes]:
+        decoder = self._backend.decoder
+        recipe = json.dumps(json.loads(decoder.__getstate__())) if decoder else ""
+        byte_level, byte_fallback = '"ByteLevel"' in recipe, '"ByteFallback"' in recipe
+        alphabet, pieces = _byte_alphabet(), [b""] * self.size
+        for name, token in self._backend.get_vocab().items():
+            if byte_fallback and (byte := _BYTE_TOKEN.fullmatch(name)):
+                pieces[token] = bytes.fromhex(byte[1])
+            elif byte_level and token in self._added:
+                pieces[token] = name.encode()
+            elif byte_level and alphabet.keys() >= set(name):
+                pieces[token] = bytes(map(alphabet.__getitem__, name))
+            else:  # decoded behind another token, since decoders trim the start of a text
+                pieces[token] = self._join(["a", name])[len(self._join(["a"])) :].encode()
+        return pieces
+
+    @cached_property
+    def _adds_space(self) -> bool:
+        """Whether encoding puts a space before a text, which decoding then takes away."""
+        tokens = self.encode("a", add_special_tokens=False)
+        spaced = b"".join(map(self.piece, tokens)).startswith(b" ")
+        return spaced and not self._backend.decode(tokens, False).startswith(" ")
+
+    def _join(self, names: list[str]) -> str:
+        decoder = self._backend.decoder
+        return str(decoder.decode(names)) if decoder else " ".join(names)
+
+
+def _byte_alphabet() -> dict[str, int]:
+    """Byte-level vocabularies spell a printable byte as itself, and the rest from U+0100 on."""
+    printable = [byte for byte in range(256) if chr(byte).isprintable() and byte != 0x20]
+    others = [byte for byte in range(256) if byte not in printable]
+    return {chr(b): b for b in printable} | {chr(256 + i): b for i, b in enumerate(others)}

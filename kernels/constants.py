@@ -1,0 +1,45 @@
+"""The numbers that define the arithmetic, shared by the CPU and GPU kernels.
+
+Changing any of them changes replies, so it must raise `NUMERICS_VERSION`.
+"""
+
+NUMERICS_VERSION = 1
+
+BLOCK = 64  # tokens in a cache block; attention walks keys a block at a time
+SEGMENT = 512  # keys that share one softmax state before states are merged
+NO_SCORE = -1e30  # the running maximum of an empty softmax state
+
+CHUNK = 4096  # tokens of the vocabulary whose mass is summed against one maximum
+MASS_ONE = float(2**40)  # probability mass is summed in integers; the likeliest token weighs this
+SCORE_LIMIT = 1e37  # scores are clamped to this, so that their differences stay finite
+
+# exp(r) = 1 + r + r²·P(r) for |r| <= ln(2) / 2, highest power first. Relative error 3e-9.
+EXP_SERIES = (
+    0.001381455920636654,
+    0.008368735201656818,
+    0.04166838899254799,
+    0.1666652113199234,
+    0.4999999403953552,
+)
+EXP_FLOOR = -80.0  # exp is 0 below this, well clear of the subnormals
+LOG2_E = 1.4426950216293335
+LN2 = 0.6931471824645996
+LN2_REST = -1.9046542121259336e-09  # ln(2) less its fp32 value
+ROUNDER = 12582912.0  # 1.5 · 2²³: adding it leaves the nearest integer in the low bits
+
+# log(1 + f) = f + f²·P(f) for √½ <= 1 + f < √2, highest power first. Relative error 3e-8.
+LOG_SERIES = (
+    0.08732585608959198,
+    -0.14306914806365967,
+    0.1491842418909073,
+    -0.16570602357387543,
+    0.19962044060230255,
+    -0.25001752376556396,
+    0.33333951234817505,
+    -0.49999991059303284,
+)
+SQRT_HALF_BITS = 0x3F3504F3
+BELOW_ONE = 1 - 2**-24  # the largest fp32 under 1
+
+# SplitMix64's constants, which mix each (position, token) into the context hash.
+MIX = (0x9E3779B97F4A7C15, 0xBF58476D1CE4E5B9, 0x94D049BB133111EB)

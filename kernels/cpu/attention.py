@@ -1,0 +1,109 @@
+"""Paged causal attention on the CPU.
+
+The promise: a query walks its keys in blocks of 64, inside segments of 512, both at fixed
+positions. A score is an FMA chain along the head, and the mass and the weighted values are chains
+along the keys. Each segment starts from an empty state, and the states merge in order. Masked
+keys leave a state unchanged, so it does not matter which queries share a tile.
+"""
+
+import numba
+import numpy as np
+
+from ..constants import BLOCK, NO_SCORE, SEGMENT
+from .arithmetic import exp, f32, fma, from_bits, i32, to_bits
+from .jit import Array, Scalar, helper, inline, parallel_kernel
+from .matmul import PANEL, accumulate
+
+State = tuple[Array, Array, Array]  # top [rows], mass [rows], total [rows, padded width]
+
+
+@helper
+def _new_state(rows: int, width: int) -> State:
+    top = np.full(rows, NO_SCORE, np.float32)
+    return top, np.zeros(rows, np.float32), np.zeros((rows, width), np.float32)
+
+
+@inline
+def _flip(bits: Scalar) -> Scalar:
+    """Between a float's bits and an integer of the same order, whose maximum vectorises."""
+    return i32(bits ^ ((bits >> 31) & 0x7FFFFFFF))
+
+
+@helper
+def _weigh(scores: Array, state: State, unmasked: int, group: int, scale: Scalar) -> None:
+    """Turn a block's scores into weights, and rescale the state to match.
+
+    The tile's first token sees `unmasked` of the block's keys, and each later token one more.
+    """
+    top, mass, total = state
+    for row in range(len(scores)):
+        visible, highest = unmasked + row // group, _flip(to_bits(top[row]))
+        for key in range(BLOCK):
+            score = scores[row, key] * scale if key < visible else f32(-np.inf)
+            scores[row, key] = score
+            highest = max(highest, _flip(to_bits(score)))
+        new_top = from_bits(_flip(highest))
+        for key in range(BLOCK):
+            scores[row, key] = exp(scores[row, key] - new_top)
+        shrink = exp(top[row] - new_top)
+        top[row] = new_top
+        mass[row] *= shrink
+        for j in range(total.shape[1]):
+            total[row, j] *= shrink
+    for key in range(BLOCK):
+        for row in range(len(scores)):
+            mass[row] += scores[row, key]
+
+
+@helper
+def _merge(state: State, part: State) -> None:
+    """Fold `part` into `state`, and empty it."""
+    (top, mass, total), (part_top, part_mass, part_total) = state, part
+    for row in range(len(top)):
+        new_top = max(top[row], part_top[row])
+        old, new = exp(top[row] - new_top), exp(part_top[row] - new_top)
+        top[row], mass[row] = new_top, fma(mass[row], old, part_mass[row] * new)
+        part_top[row], part_mass[row] = NO_SCORE, 0
+        for j in range(total.shape[1]):
+            total[row, j] = fma(total[row, j], old, part_total[row, j] * new)
+            part_total[row, j] = 0
+
+
+@helper
+def _tile(
+    qkv: Array, keys: Array, values: Array, blocks: Array, tile: Array, head: int, out: Array
+) -> None:
+    first, count, position, table = tile[0], tile[1], tile[2], tile[3]
+    kv_heads, width, padded = keys.shape[1], keys.shape[2], values.shape[3]
+    group = out.shape[1] // (kv_heads * width)
+    rows, column, stop = count * group, head * group * width, position + count
+    queries = qkv[first : first + count, column : column + group * width].copy()
+    scores = np.empty((rows, BLOCK), np.float32)
+    state, part = _new_state(rows, padded), _new_state(rows, padded)
+    zero, block, panel = np.int64(0), np.int64(BLOCK), np.int64(PANEL)
+    for start in range(0, stop, BLOCK):
+        page = (blocks[table + start // BLOCK] * kv_heads + head) * BLOCK
+        scores[:] = 0
+        key_block = keys, page * width, block, panel
+        weights = scores, zero, block
+        accumulate(rows, block // panel, width, (queries, zero, width), key_block, weights)
+        _weigh(scores, part, position + 1 - start, group, f32(1) / np.sqrt(f32(width)))
+        value_block, depth = (values, page * padded, padded, panel), min(BLOCK, stop - start)
+        accumulate(rows, padded // PANEL, depth, weights, value_block, (part[2], zero, padded))
+        if (start + BLOCK) % SEGMENT == 0 or start + BLOCK >= stop:
+            _merge(state, part)
+    _, mass, total = state
+    for row in range(rows):
+        target = out[first + row // group, column + row % group * width :]
+        for j in range(width):
+            target[j] = total[row, j] / mass[row]
+
+
+@parallel_kernel
+def attend(
+    qkv: Array, keys: Array, values: Array, blocks: Array, tiles: Array, threads: int, out: Array
+) -> None:
+    kv_heads = keys.shape[1]
+    for thread in numba.prange(threads):  # jobs are dealt in turn, since their sizes run downhill
+        for job in range(np.int64(thread), len(tiles) * kv_heads, threads):
+            _tile(qkv, keys, values, blocks, tiles[job // kv_heads], job % kv_heads, out)

@@ -1,0 +1,154 @@
+"""`Ops` on the CPU. Weights keep their stored type; activations and the cache are fp32."""
+
+import math
+import mmap
+import platform
+from collections.abc import Callable, Sequence
+
+import numba
+import numpy as np
+import torch
+from torch import Tensor
+
+from ..batch import Batch, Tiling
+from ..constants import BLOCK
+from ..slots import History, Readings, Rows, Settings
+from ..tensors import Cache, HeadNorms, Heads, Matrix, round_up
+from . import attention, layers, matmul, sampling
+from .history import exchange_tokens
+from .jit import reserve_threads
+
+_TILE_ROWS = 48  # (token, head) pairs in an attention tile
+_NO_ROWS = np.empty((0, 0), np.float32)
+_NO_NORM = np.empty(0, np.float32)
+
+
+class CpuOps:
+    def __init__(self, heads: Heads, deterministic: bool, threads: int | None) -> None:
+        self.device = torch.device("cpu")
+        self.tiling = Tiling(whole_tokens=max(1, _TILE_ROWS // heads.group))
+        self._heads = heads
+        self._value_width = round_up(heads.width, matmul.PANEL)
+        self._deterministic = deterministic
+        self._threads = reserve_threads(threads)
+        self.activate()
+
+    @property
+    def arithmetic(self) -> str:
+        if self._deterministic:
+            return "portable"
+        processor = f"{platform.machine()} {torch.backends.cpu.get_cpu_capability()}"
+        return f"unchecked, {processor}, torch {torch.__version__}"
+
+    @property
+    def cache_bytes(self) -> int:
+        return 4 * self._heads.kv * (self._heads.width + self._value_width)
+
+    def activate(self) -> None:
+        numba.set_num_threads(self._threads)
+        if not self._deterministic:
+            torch.set_num_threads(self._threads)
+
+    def choose_kernels(
+        self, uses: Sequence[tuple[Sequence[Matrix], Sequence[int]]], done: Callable[[], None]
+    ) -> None:
+        """There is no choice to check: the source fixes the order of every sum."""
+
+    def zeros(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+        # Fresh pages read as zero, and take no memory until they are written.
+        pages = mmap.mmap(-1, math.prod(shape) * dtype.itemsize, flags=mmap.MAP_PRIVATE)
+        return torch.frombuffer(pages, dtype=dtype).view(shape)
+
+    def new_rows(self, rows: int, width: int) -> Tensor:
+        return self.zeros((rows, width), torch.float32)
+
+    def upload(self, source: Tensor, target: Tensor) -> None:
+        np.copyto(target.numpy(), source.numpy())
+
+    def pack(self, weight: Tensor) -> Matrix:
+        return Matrix(matmul.pack(weight) if self._deterministic else weight.float(), *weight.shape)
+
+    def pack_vector(self, weight: Tensor) -> Tensor:
+        return weight.to(torch.float32, copy=True)
+
+    def new_cache(self, blocks: int) -> Cache:
+        # Keys are transposed, so that a vector's lanes are keys; a value's lanes are its width.
+        keys = self.zeros((blocks, self._heads.kv, self._heads.width, BLOCK), torch.float32)
+        values = self.zeros((blocks, self._heads.kv, BLOCK, self._value_width), torch.float32)
+        return Cache(keys, values)
+
+    def embed(self, table: Matrix, tokens: Tensor) -> Tensor:
+        if not self._deterministic:
+            return table.data[tokens]
+        out = np.empty((len(tokens), table.inputs), np.float32)
+        matmul.gather(table.data.numpy(), tokens.numpy(), out)
+        return torch.from_numpy(out)
+
+    def take_rows(self, x: Tensor, rows: Tensor) -> Tensor:
+        return torch.from_numpy(x.numpy()[rows.numpy()])
+
+    def linear(self, x: Tensor, weight: Matrix) -> Tensor:
+        if not self._deterministic:
+            return torch.nn.functional.linear(x, weight.data)
+        panels = weight.data.numpy()
+        out = np.empty((x.shape[0], len(panels) * matmul.PANEL), np.float32)
+        matmul.product(np.ascontiguousarray(x.numpy()), panels, out)
+        return torch.from_numpy(np.ascontiguousarray(out[:, : weight.outputs]))
+
+    def norm(self, residual: Tensor, update: Tensor | None, weight: Tensor, eps: float) -> Tensor:
+        out = np.empty(residual.shape, np.float32)
+        added = _NO_ROWS if update is None else update.numpy()
+        layers.norm(residual.numpy(), added, weight.numpy(), eps, out)
+        return torch.from_numpy(out)
+
+    def gate(self, x: Tensor) -> Tensor:
+        out = np.empty((x.shape[0], x.shape[1] // 2), np.float32)
+        layers.gate(x.numpy(), out)
+        return torch.from_numpy(out)
+
+    def rope_and_cache(
+        self, qkv: Tensor, angles: Tensor, norms: HeadNorms | None, cache: Cache, batch: Batch
+    ) -> None:
+        layers.rope_and_cache(
+            qkv.numpy(),
+            angles.numpy(),
+            norms.query.numpy() if norms else _NO_NORM,
+            norms.key.numpy() if norms else _NO_NORM,
+            norms.eps if norms else 0.0,
+            cache.keys.numpy(),
+            cache.values.numpy(),
+            batch.positions.numpy(),
+            batch.cells.numpy(),
+        )
+
+    def attend(self, qkv: Tensor, cache: Cache, batch: Batch) -> Tensor:
+        out = np.empty((qkv.shape[0], self._heads.query * self._heads.width), np.float32)
+        tiles = batch.whole.numpy()[: batch.used.numpy()[0]]
+        stored = cache.keys.numpy(), cache.values.numpy(), batch.blocks.numpy()
+        attention.attend(qkv.numpy(), *stored, tiles, self._threads, out)
+        return torch.from_numpy(out)
+
+    def exchange_tokens(self, history: History[Tensor], batch: Batch) -> Tensor:
+        out = torch.empty_like(batch.tokens)
+        tensors = history.tokens, history.last_draw, batch.tokens, batch.slots, batch.positions, out
+        exchange_tokens(*(tensor.numpy() for tensor in tensors))
+        return out
+
+    def read(
+        self,
+        logits: Tensor,
+        settings: Settings[Tensor],
+        history: History[Tensor],
+        rows: Rows[Tensor],
+        out: Readings[Tensor],
+        drawable: int,
+        staged: bool,
+    ) -> None:
+        sampling.read(
+            logits.float().contiguous().numpy(),
+            Settings(*(tensor.numpy() for tensor in settings)),
+            History(*(tensor.numpy() for tensor in history)),
+            Rows(*(tensor.numpy() for tensor in rows)),
+            Readings(*(tensor.numpy() for tensor in out)),
+            drawable,
+        )

@@ -1,0 +1,171 @@
+"""Matrix products on the CPU.
+
+The promise: each output is one chain of fp32 FMAs along the inputs, in order. How many rows and
+columns are worked on together depends on the processor's registers, and changes no bit.
+
+Weights lie in panels, [outputs / PANEL, inputs, PANEL], so that a vector's lanes are outputs.
+"""
+
+from typing import Any
+
+import llvmlite.binding
+import numba
+import numpy as np
+import torch
+from llvmlite import ir
+from numba.core import cgutils
+from numba.extending import intrinsic
+from torch import Tensor
+
+from ..tensors import round_up
+from .jit import Array, helper, kernel, parallel_kernel
+
+PANEL = 16
+_BAND = 4  # panels that a thread takes at a time
+_HEIGHT = 6  # the most rows in registers at once
+_SLAB = 96  # rows that stay in the L2 cache while the bands pass by
+
+# NumPy has no bf16 and Numba no fp16, so each is viewed as an integer type of its own.
+_VIEWS = {torch.bfloat16: torch.int16, torch.float16: torch.uint16, torch.float32: torch.float32}
+
+
+def pack(weight: Tensor) -> Tensor:
+    outputs, inputs = weight.shape
+    panels = weight.new_zeros(round_up(outputs, PANEL * _BAND) // PANEL, inputs, PANEL)
+    whole, rest = divmod(outputs, PANEL)
+    panels[:whole] = weight[: whole * PANEL].view(whole, PANEL, inputs).transpose(1, 2)
+    if rest:
+        panels[whole, :, :rest] = weight[whole * PANEL :].T
+    return panels.view(_VIEWS[weight.dtype])
+
+
+def _widen(builder: Any, pointer: Any, kind: Any, lanes: int) -> Any:
+    """Load `lanes` weights as fp32, which is exact."""
+    floats = ir.VectorType(ir.FloatType(), lanes)
+    if kind == numba.float32:
+        return builder.load(builder.bitcast(pointer, floats.as_pointer()), align=4)
+    stored = ir.VectorType(ir.HalfType() if kind == numba.uint16 else ir.IntType(16), lanes)
+    halves = builder.load(builder.bitcast(pointer, stored.as_pointer()), align=2)
+    if kind == numba.uint16:
+        return builder.fpext(halves, floats)
+    words = ir.VectorType(ir.IntType(32), lanes)
+    shifted = builder.shl(builder.zext(halves, words), ir.Constant(words, [16] * lanes))
+    return builder.bitcast(shifted, floats)
+
+
+def _emit_tile(builder: Any, kind: Any, args: Any, height: int, panels: range) -> None:
+    """Continue the chains of `height` rows by these panels, holding them in registers."""
+    x, x_step, w, w_step, panel_step, out, out_step, depth = args
+    index, floats = ir.IntType(64), ir.VectorType(ir.FloatType(), PANEL)
+    fused = cgutils.get_or_insert_function(
+        builder.module, ir.FunctionType(floats, [floats] * 3), f"llvm.fma.v{PANEL}f32"
+    )
+
+    def at(base: Any, count: Any, step: Any, extra: Any) -> Any:
+        return builder.gep(base, [builder.add(builder.mul(count, step), extra)])
+
+    homes = {
+        (r, p): builder.bitcast(at(out, index(r), out_step, index(p * PANEL)), floats.as_pointer())
+        for r in range(height)
+        for p in panels
+    }
+    sums = {
+        place: cgutils.alloca_once_value(builder, builder.load(home, align=4))
+        for place, home in homes.items()
+    }
+    blank, first = ir.Constant(floats, None), ir.Constant(ir.VectorType(ir.IntType(32), PANEL), None)
+    with cgutils.for_range(builder, depth) as loop:
+        along = builder.mul(loop.index, w_step)
+        ws = {p: _widen(builder, at(w, index(p), panel_step, along), kind, PANEL) for p in panels}
+        for r in range(height):
+            one = builder.load(at(x, index(r), x_step, loop.index))
+            xs = builder.shuffle_vector(builder.insert_element(blank, one, index(0)), blank, first)
+            for p in panels:
+                total = builder.call(fused, [xs, ws[p], builder.load(sums[r, p])])
+                builder.store(total, sums[r, p])
+    for place, home in homes.items():
+        builder.store(builder.load(sums[place]), home, align=4)
+
+
+@intrinsic
+def _tile(_: Any, height: Any, panels: Any, x: Any, w: Any, out: Any, depth: Any) -> Any:
+    """Pick the code for this height and number of panels, which is 1 or a band."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        operands = []
+        for kinds, operand in zip(signature.args[2:5], args[2:5], strict=True):
+            array, offset, *steps = cgutils.unpack_tuple(builder, operand)
+            data = context.make_array(kinds[0])(context, builder, array).data
+            operands += [builder.gep(data, [offset]), *steps]
+        in_registers = 24 if llvmlite.binding.get_host_cpu_features().get("avx512f") else 6
+        code = builder.add(builder.mul(args[0], args[0].type(8)), args[1])
+        for rows in range(1, _HEIGHT + 1):
+            for count in (1, _BAND):
+                together = max(n for n in (1, 2, 4) if n <= count and n * rows <= in_registers)
+                with builder.if_then(builder.icmp_signed("==", code, code.type(rows * 8 + count))):
+                    for p in range(0, count, together):
+                        span = range(p, p + together)
+                        _emit_tile(builder, w[0].dtype, [*operands, args[5]], rows, span)
+
+    return numba.void(numba.int64, numba.int64, x, w, out, numba.int64), emit
+
+
+@helper
+def accumulate(rows: int, panels: int, depth: int, x: Any, w: Any, out: Any) -> None:
+    """out[r, c] += Σ x[r, k] · w[k, c], continuing the chain from what `out` holds.
+
+    `x` and `out` are (array, offset, step between rows). `w` is (array, offset, step between
+    inputs, step between panels). All count elements, and nothing is bounds-checked.
+    """
+    panel = 0
+    while panel < panels:
+        count = _BAND if panels - panel >= _BAND else 1
+        for row in range(0, rows, _HEIGHT):
+            _tile(
+                min(_HEIGHT, rows - row),
+                count,
+                (x[0], x[1] + row * x[2], x[2]),
+                (w[0], w[1] + panel * w[3], w[2], w[3]),
+                (out[0], out[1] + row * out[2] + panel * PANEL, out[2]),
+                depth,
+            )
+        panel += count
+
+
+@helper
+def _band(x: Array, panels: Array, out: Array, first: int, band: int) -> None:
+    rows, (depth, width) = min(_SLAB, len(x) - first), (x.shape[1], out.shape[1])
+    column = band * _BAND * PANEL
+    for row in range(first, first + rows):
+        for lane in range(_BAND * PANEL):
+            out[row, column + lane] = 0
+    w = panels, column * depth, np.int64(PANEL), depth * PANEL
+    accumulate(rows, _BAND, depth, (x, first * depth, depth), w, (out, first * width + column, width))
+
+
+@parallel_kernel
+def product(x: Array, panels: Array, out: Array) -> None:
+    """x: [rows, inputs]. out: [rows, panels · PANEL]. Both contiguous."""
+    bands = len(panels) // _BAND
+    for job in numba.prange(-(-len(x) // _SLAB) * bands):
+        _band(x, panels, out, np.int64(job) // bands * _SLAB, np.int64(job) % bands)
+
+
+@intrinsic
+def _weight_at(_: Any, panels: Any, offset: Any) -> Any:
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        data = context.make_array(panels)(context, builder, args[0]).data
+        one = _widen(builder, builder.gep(data, [args[1]]), panels.dtype, 1)
+        return builder.extract_element(one, ir.IntType(32)(0))
+
+    return numba.float32(panels, numba.int64), emit
+
+
+@kernel
+def gather(panels: Array, tokens: Array, out: Array) -> None:
+    """Rows of a packed weight, so that a tied embedding needs no second copy."""
+    depth = panels.shape[1]
+    for row, token in enumerate(tokens):
+        first = token // PANEL * depth * PANEL + token % PANEL
+        for k in range(depth):
+            out[row, k] = _weight_at(panels, first + k * PANEL)

@@ -1,0 +1,189 @@
+"""Read rows of logits on the CPU: adjust, truncate, draw, and report logprobs.
+
+This is the plain statement of what `gpu/sampling.py` computes, bit for bit.
+"""
+
+import numba
+import numpy as np
+
+from ..batch import NO_SLOT
+from ..constants import CHUNK, MASS_ONE, SCORE_LIMIT
+from ..slots import (
+    BAD_LOGITS,
+    COUNT,
+    ENDS,
+    NO_TOKEN,
+    NOTHING_ALLOWED,
+    SEEN,
+    History,
+    Readings,
+    Rows,
+    Settings,
+)
+from .arithmetic import exp, f32, fma, gumbel, i64, log, philox, rank, score_of, token_of, weight
+from .history import commit, context_at, top_p_at
+from .jit import Array, Scalar, helper, inline, parallel_kernel
+from .truncation import truncate
+
+_MASKED = np.float32(-np.inf)
+
+
+@inline
+def _clamp(score: Scalar) -> Scalar:
+    return min(max(score, f32(-SCORE_LIMIT)), f32(SCORE_LIMIT))
+
+
+@helper
+def _penalise(
+    scores: Array, settings: Settings[Array], history: History[Array], slot: int, length: int
+) -> None:
+    marks = history.marks[slot].copy()
+    for position in range(history.committed[slot], length):
+        marks[history.tokens[slot, position]] += 1
+    repetition, too_short = settings.repetition[slot], length < settings.min_length[slot]
+    for token, mark in enumerate(marks):
+        score = scores[token]
+        if mark & ENDS and too_short:
+            scores[token] = _MASKED
+        elif mark & (SEEN | COUNT) and score > _MASKED:
+            score = _clamp(score / repetition if score > 0 else score * repetition)
+            if mark & COUNT:
+                score = fma(-settings.frequency[slot], f32(mark & COUNT), score)
+                score -= settings.presence[slot]
+            scores[token] = score
+
+
+@helper
+def _adjust(
+    logits: Array, settings: Settings[Array], history: History[Array], rows: Rows[Array], row: int
+) -> Array:
+    """Scores: the logits after masks, bias and penalties."""
+    slot, scores = rows.slot[row], logits.copy()
+    if settings.biased[slot]:
+        for token in range(len(scores)):
+            scores[token] += history.bias[slot, token]
+    if rows.masked[row]:
+        for token in range(len(scores)):
+            if not rows.mask[row, token // 32] >> (token % 32) & 1:
+                scores[token] = _MASKED
+    if settings.marked[slot]:
+        _penalise(scores, settings, history, slot, rows.position[row] + 1)
+    return scores
+
+
+@helper
+def _best(scores: Array, below: Scalar) -> Scalar:
+    """The highest rank under `below`."""
+    best = rank(_MASKED, 0)
+    for token in range(len(scores)):
+        key = rank(scores[token], token)
+        best = max(best, key if key < below else best)
+    return best
+
+
+@helper
+def _peak(scores: Array) -> Scalar:
+    return score_of(_best(scores, np.iinfo(np.int64).max))
+
+
+@helper
+def _draw(scores: Array, temperature: Scalar, seed: Scalar, context: Scalar) -> Scalar:
+    """Gumbel-max. Scaling the noise up, not the scores down, keeps any temperature finite."""
+    if temperature > 0:
+        words = np.empty(len(scores) + 3, np.uint32)
+        for i in range(len(words) // 4):
+            a, b, c, d = philox(seed, i, context)
+            words[4 * i], words[4 * i + 1], words[4 * i + 2], words[4 * i + 3] = a, b, c, d
+        noisy = np.empty_like(scores)
+        for token in range(len(scores)):
+            noisy[token] = fma(temperature, gumbel(words[token]), scores[token])
+        scores = noisy
+    return token_of(_best(scores, np.iinfo(np.int64).max))
+
+
+@helper
+def _log_mass(scores: Array, peak: Scalar, coldness: Scalar) -> Scalar:
+    """The promise: each chunk's mass is summed against its own peak, and then scaled to `peak`."""
+    total = 0
+    for start in range(0, len(scores), CHUNK):
+        chunk = scores[start : start + CHUNK]
+        own_peak, mass = _peak(chunk), 0
+        if own_peak > _MASKED:
+            for token in range(len(chunk)):
+                mass += weight(chunk[token], own_peak, coldness)
+            total += i64(f32(mass) * exp((own_peak - peak) * coldness))
+    return log(f32(total) * f32(1 / MASS_ONE))
+
+
+@helper
+def _report(scores: Array, coldness: Scalar, top: int, tokens: Array, logprobs: Array) -> None:
+    """Fill in the logprob of tokens[0], and the `top` likeliest tokens after it."""
+    peak = _peak(scores)
+    log_mass = _log_mass(scores, peak, coldness)
+    logprobs[0] = (scores[tokens[0]] - peak) * coldness - log_mass
+    key = np.iinfo(np.int64).max
+    for column in range(1, 1 + top):
+        key = _best(scores, key)
+        found = score_of(key) > _MASKED
+        tokens[column] = token_of(key) if found else NO_TOKEN
+        logprobs[column] = (score_of(key) - peak) * coldness - log_mass
+
+
+@helper
+def _read_row(
+    logits: Array,
+    settings: Settings[Array],
+    history: History[Array],
+    rows: Rows[Array],
+    out: Readings[Array],
+    drawable: int,
+    row: int,
+) -> None:
+    slot, length = rows.slot[row], rows.position[row] + 1
+    temperature, scores = settings.temperature[slot], logits
+    draws = length >= settings.prompt_length[slot]
+    bad = 0
+    for logit in logits:
+        bad += not logit < np.inf
+    if bad or _peak(logits) == _MASKED:
+        token = BAD_LOGITS
+    elif not draws:
+        token = history.tokens[slot, length]
+    else:
+        scores = _adjust(logits, settings, history, rows, row)
+        scores[drawable:] = _MASKED
+        peak = _peak(scores)
+        if peak == _MASKED:
+            token = NOTHING_ALLOWED
+        else:
+            if settings.staged[slot]:
+                top_p = top_p_at(settings, history, slot, length)
+                min_p, top_k = settings.min_p[slot], settings.top_k[slot]
+                truncate(scores, peak, temperature, min_p, top_k, top_p)
+            context = context_at(history, slot, length)
+            token = _draw(scores, temperature, settings.seed[slot], context)
+    out.tokens[row, 0] = token
+    if draws:
+        history.last_draw[slot] = max(token, 0)
+    if token >= 0 and settings.logprobs[slot] >= 0:
+        tokens, logprobs, top = out.tokens[row], out.logprobs[row], settings.logprobs[slot]
+        processed = draws and settings.processed[slot] != 0
+        _report(logits, f32(1), 0 if processed else i64(top), tokens, logprobs)
+        out.raw[row] = logprobs[0]
+        if processed:
+            _report(scores, f32(1) / temperature, i64(top), tokens, logprobs)
+
+
+@parallel_kernel
+def read(
+    logits: Array,  # [rows, vocabulary]
+    settings: Settings[Array],
+    history: History[Array],
+    rows: Rows[Array],
+    out: Readings[Array],
+    drawable: int,
+) -> None:
+    commit(settings, history, rows)
+    for row in numba.prange(len(logits)):
+        if rows.slot[row] != NO_SLOT:
+            _read_row(logits[row], settings, history, rows, out, drawable, np.int64(row))

@@ -1,0 +1,229 @@
+"""Paged causal attention on the GPU.
+
+The promise: a query walks its keys in blocks of 64, inside segments of 512, both at fixed
+positions. Each segment starts from an empty softmax state, and the states merge in order. Masked
+keys leave a state unchanged. So a query gets the same bits in a whole tile, which merges as it
+goes, and in a split one, whose segments run side by side and are merged by `_merge_parts`.
+
+A tile's rows are (token, query head) pairs that share one key-value head.
+"""
+
+import math
+from dataclasses import dataclass
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+from triton.tools.tensor_descriptor import TensorDescriptor
+
+from .. import constants
+from ..batch import Batch, Tiling
+from ..tensors import Cache, Heads
+from .arithmetic import MASKED, fma
+from .launch import EXACT, new_rows
+
+BLOCK = tl.constexpr(constants.BLOCK)
+SEGMENT = tl.constexpr(constants.SEGMENT)
+NO_SCORE = tl.constexpr(constants.NO_SCORE)
+
+State = tuple[tl.tensor, tl.tensor, tl.tensor]  # top [rows], mass [rows], total [rows, lanes]
+
+_MAX_PARTS = 4096
+_MAX_PROGRAMS = 65535  # along a grid's second axis
+
+
+@triton.jit
+def _empty(ROWS: tl.constexpr, LANES: tl.constexpr) -> State:
+    top = tl.full((ROWS,), NO_SCORE, tl.float32)
+    return top, tl.zeros((ROWS,), tl.float32), tl.zeros((ROWS, LANES), tl.float32)
+
+
+@triton.jit
+def _merge(state: State, part: State) -> State:
+    top = tl.maximum(state[0], part[0])
+    old, new = tl.exp2(state[0] - top), tl.exp2(part[0] - top)
+    return top, fma(state[1], old, part[1] * new), fma(state[2], old[:, None], part[2] * new[:, None])
+
+
+@triton.jit
+def _absorb(
+    state: State,
+    queries: tl.tensor,
+    keys: tl.tensor,
+    values: tl.tensor,
+    start: tl.tensor,
+    position: tl.tensor,
+    offsets: tl.tensor,
+    SCALE: tl.constexpr,
+) -> State:
+    """Take in the block of keys at `start`. Row i is the query at `position + offsets[i]`."""
+    scores = tl.dot(queries, keys.T, input_precision="ieee")
+    if start + BLOCK - 1 > position:
+        visible = start + tl.arange(0, BLOCK)[None, :] <= position + offsets[:, None]
+        scores = tl.where(visible, scores, MASKED)
+    top = tl.maximum(state[0], tl.max(scores, 1) * SCALE)
+    shrink, weights = tl.exp2(state[0] - top), tl.exp2(fma(scores, SCALE, -top[:, None]))
+    mass = fma(state[1], shrink, tl.sum(weights, 1))
+    total = state[2] * shrink[:, None]
+    return top, mass, tl.dot(weights.to(values.dtype), values, total, input_precision="ieee")
+
+
+@triton.jit
+def _attend(
+    qkv: tl.tensor,
+    keys: tl.tensor_descriptor,  # [blocks · kv heads · BLOCK, width]
+    values: tl.tensor_descriptor,
+    blocks: tl.tensor,
+    tiles: tl.tensor,
+    used: tl.tensor,
+    out: tl.tensor,  # whole: the result. split: the parts, [parts, query heads, LANES + 4]
+    STRIDE: tl.constexpr,
+    OUT_STRIDE: tl.constexpr,
+    KV_HEADS: tl.constexpr,
+    GROUP: tl.constexpr,
+    WIDTH: tl.constexpr,
+    LANES: tl.constexpr,
+    SCALE: tl.constexpr,
+    ROWS: tl.constexpr,
+    SPLIT: tl.constexpr,
+) -> None:
+    head, columns = tl.program_id(0), tl.arange(0, LANES)[None, :]
+    offsets, query_heads = tl.arange(0, ROWS) // GROUP, head * GROUP + tl.arange(0, ROWS) % GROUP
+    for index in range(tl.program_id(1), tl.load(used + SPLIT), tl.num_programs(1)):
+        tile = tiles + index * (6 if SPLIT else 4)
+        rows, count = tl.load(tile).to(tl.int64) + offsets, tl.load(tile + 1)
+        position, table = tl.load(tile + 2), blocks + tl.load(tile + 3)
+        real = (offsets < count)[:, None] & (columns < WIDTH)
+        queries = tl.load(qkv + (rows * STRIDE + query_heads * WIDTH)[:, None] + columns, real, 0)
+        first, stop = 0, position + count
+        if SPLIT:
+            segment = tl.load(tile + 4)
+            parts = tl.load(tile + 5) + offsets * tl.cdiv(stop, SEGMENT) + segment
+            first = segment * SEGMENT
+            stop = tl.minimum(stop, first + SEGMENT)
+        state, part = _empty(ROWS, LANES), _empty(ROWS, LANES)
+        for start in range(first, stop, BLOCK):
+            page = (tl.load(table + start // BLOCK) * KV_HEADS + head) * BLOCK
+            key_block, value_block = keys.load([page, 0]), values.load([page, 0])
+            part = _absorb(part, queries, key_block, value_block, start, position, offsets, SCALE)
+            if not SPLIT and (start + BLOCK) % SEGMENT == 0:
+                state, part = _merge(state, part), _empty(ROWS, LANES)
+        if SPLIT:
+            target = out + (parts * (KV_HEADS * GROUP) + query_heads) * (LANES + 4)
+            tl.store(target[:, None] + columns, part[2], (offsets < count)[:, None])
+            tl.store(target + LANES, part[0], offsets < count)
+            tl.store(target + LANES + 1, part[1], offsets < count)
+        else:
+            state = _merge(state, part)
+            target = out + (rows * OUT_STRIDE + query_heads * WIDTH)[:, None] + columns
+            tl.store(target, state[2] / state[1][:, None], real)
+
+
+@triton.jit
+def _merge_parts(
+    parts: tl.tensor,
+    merges: tl.tensor,
+    used: tl.tensor,
+    out: tl.tensor,
+    OUT_STRIDE: tl.constexpr,
+    HEADS: tl.constexpr,
+    WIDTH: tl.constexpr,
+    LANES: tl.constexpr,
+) -> None:
+    merge, head = merges + tl.program_id(0) * 3, tl.program_id(1) + tl.arange(0, 1)
+    row, first, count = tl.load(merge).to(tl.int64), tl.load(merge + 1), tl.load(merge + 2)
+    if tl.program_id(0) < tl.load(used + 2):
+        state, columns = _empty(1, LANES), tl.arange(0, LANES)[None, :]
+        for part in tl.range(first, first + count, loop_unroll_factor=4):
+            source = parts + (part * HEADS + head) * (LANES + 4)
+            top, mass = tl.load(source + LANES), tl.load(source + LANES + 1)
+            state = _merge(state, (top, mass, tl.load(source[:, None] + columns)))
+        target = out + row * OUT_STRIDE + head[:, None] * WIDTH + columns
+        tl.store(target, state[2] / state[1][:, None], columns < WIDTH)
+
+
+@dataclass(frozen=True)
+class Tile:
+    rows: int
+    warps: int
+    stages: int
+
+
+@dataclass(frozen=True)
+class Attention:
+    """Attention with one choice of tiles. Without a split tile, every span is whole."""
+
+    heads: Heads
+    whole: Tile
+    split: Tile | None = None
+
+    @property
+    def tiling(self) -> Tiling:
+        whole_tokens = self.whole.rows // self.heads.group
+        if self.split is None:
+            return Tiling(whole_tokens)
+        return Tiling(whole_tokens, self.split.rows // self.heads.group, _MAX_PARTS)
+
+    def __call__(self, qkv: Tensor, cache: Cache, batch: Batch) -> Tensor:
+        heads = self.heads
+        out = new_rows(qkv, qkv.shape[0], heads.query * heads.width)
+        if len(batch.whole):
+            self._launch(self.whole, False, len(batch.whole), qkv, cache, batch, out)
+        if self.split is not None:
+            lanes, room = _lanes(heads), len(batch.split) * self.tiling.split_tokens
+            shape = min(room, _MAX_PARTS), heads.query, lanes + 4
+            parts = qkv.new_empty(shape, dtype=torch.float32)
+            # A graph's grid cannot follow the contexts' lengths, so programs loop over the tiles.
+            programs = min(len(batch.split), 2 * min(len(batch.merges), 256) + 32)
+            self._launch(self.split, True, programs, qkv, cache, batch, parts)
+            _merge_parts[len(batch.merges), heads.query](
+                *(parts, batch.merges, batch.used, out, out.stride(0)),
+                *(heads.query, heads.width, lanes),
+                num_warps=1,
+                **EXACT,
+            )
+        return out
+
+    def _launch(
+        self,
+        tile: Tile,
+        split: bool,
+        programs: int,
+        qkv: Tensor,
+        cache: Cache,
+        batch: Batch,
+        out: Tensor,
+    ) -> None:
+        heads, lanes = self.heads, _lanes(self.heads)
+        _attend[heads.kv, min(programs, _MAX_PROGRAMS)](
+            qkv,
+            TensorDescriptor.from_tensor(cache.keys, [constants.BLOCK, lanes]),
+            TensorDescriptor.from_tensor(cache.values, [constants.BLOCK, lanes]),
+            *(batch.blocks, batch.split if split else batch.whole, batch.used, out),
+            *(qkv.stride(0), out.stride(0), heads.kv, heads.group, heads.width, lanes),
+            *(math.log2(math.e) / math.sqrt(heads.width), tile.rows, int(split)),
+            num_warps=tile.warps,
+            num_stages=tile.stages,
+            **EXACT,
+        )
+
+
+def _lanes(heads: Heads) -> int:
+    return max(16, int(triton.next_power_of_2(heads.width)))
+
+
+def reference(heads: Heads, dtype: torch.dtype) -> Attention:
+    """The choice that defines the bits. Each warp keeps whole rows, so no sum crosses warps."""
+    rows = max(16 if dtype == torch.float32 else 64, int(triton.next_power_of_2(heads.group)))
+    return Attention(heads, Tile(rows, warps=rows // 16, stages=2))
+
+
+def candidates(heads: Heads, dtype: torch.dtype) -> list[Attention]:
+    """Choices in order of speed, as measured on an H100."""
+    plain = reference(heads, dtype)
+    if dtype == torch.float32:
+        return [Attention(heads, plain.whole, plain.whole), plain]
+    rows = max(16, int(triton.next_power_of_2(heads.group)))
+    splits = Tile(rows, warps=rows // 16, stages=3), plain.whole
+    return [*(Attention(heads, plain.whole, split) for split in splits), plain]

@@ -1,0 +1,135 @@
+"""`Ops` on a CUDA GPU. Weights, activations and the cache share one type."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+
+import torch
+import triton
+from torch import Tensor
+
+from ..batch import Batch
+from ..constants import BLOCK
+from ..slots import History, Readings, Rows, Settings
+from ..tensors import Cache, HeadNorms, Heads, Matrix, round_up
+from . import attention, check, layers, matmul, sampling
+from .history import exchange_tokens
+from .launch import aligned_copy, new_rows
+from .timing import Stopwatch
+
+
+class GpuOps:
+    def __init__(
+        self, device: torch.device, dtype: torch.dtype, heads: Heads, deterministic: bool
+    ) -> None:
+        self.device = device
+        self._dtype = dtype
+        self._heads = heads
+        self._deterministic = deterministic
+        # Until the check has admitted better ones, the kernels are those that define the bits.
+        self._attention = attention.reference(heads, dtype)
+        self._fallback = matmul.reference(dtype) if deterministic else matmul.torch_product
+        self._products: dict[tuple[int, int, int], matmul.Product] = {}  # by rows, outputs, inputs
+        self.tiling = self._attention.tiling
+
+    @property
+    def arithmetic(self) -> str:
+        major, minor = torch.cuda.get_device_capability(self.device)
+        return (
+            f"{'tensor cores' if self._deterministic else 'unchecked'}, sm_{major}{minor}, "
+            f"torch {torch.__version__}, CUDA {torch.version.cuda}, Triton {triton.__version__}"
+        )
+
+    @property
+    def cache_bytes(self) -> int:
+        return 2 * self._heads.kv * round_up(self._heads.width, 16) * self._dtype.itemsize
+
+    def activate(self) -> None:
+        torch.cuda.set_device(self.device)
+
+    def choose_kernels(
+        self, uses: Sequence[tuple[Sequence[Matrix], Sequence[int]]], done: Callable[[], None]
+    ) -> None:
+        choices = attention.candidates(self._heads, self._dtype)
+        if self._deterministic:
+            like = self.zeros((1,), self._dtype)
+            self._attention = check.admitted_attention(self._attention, choices, like)
+            stream = torch.cuda.Stream()
+            stream.wait_stream(torch.cuda.current_stream())
+            with torch.cuda.stream(stream):
+                stopwatch = Stopwatch()
+                for matrices, sizes in uses:
+                    self._choose_products([matrix.data for matrix in matrices], sizes, stopwatch)
+                    done()
+            stream.synchronize()
+        else:
+            self._attention = choices[0]
+        self.tiling = self._attention.tiling
+
+    def _choose_products(
+        self, weights: Sequence[Tensor], sizes: Sequence[int], stopwatch: Stopwatch
+    ) -> None:
+        outputs, inputs = weights[0].shape
+        candidates = partial(matmul.candidates, self._dtype)
+        for x, admitted in check.admitted_products(weights[0], sizes, self._fallback, candidates):
+            self._products[len(x), outputs, inputs] = stopwatch.fastest(admitted, x, weights)
+
+    def zeros(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+        return torch.zeros(shape, dtype=dtype, device=self.device)
+
+    def new_rows(self, rows: int, width: int) -> Tensor:
+        return new_rows(self.zeros((1,), self._dtype), rows, width).zero_()
+
+    def upload(self, source: Tensor, target: Tensor) -> None:
+        # torch keeps the pinned copy alive until the transfer has run.
+        target.copy_(source.pin_memory(), non_blocking=True)
+
+    def pack(self, weight: Tensor) -> Matrix:
+        weight = weight.to(self.device)
+        return Matrix(aligned_copy(weight) if weight.shape[1] % 16 else weight, *weight.shape)
+
+    def pack_vector(self, weight: Tensor) -> Tensor:
+        return weight.to(self.device)
+
+    def new_cache(self, blocks: int) -> Cache:
+        width = self._heads.width
+        shape = 2, blocks * self._heads.kv * BLOCK, round_up(width, 16)
+        return Cache(*self.zeros(shape, self._dtype)[:, :, :width])
+
+    def embed(self, table: Matrix, tokens: Tensor) -> Tensor:
+        return layers.embed(table.data, tokens)
+
+    def take_rows(self, x: Tensor, rows: Tensor) -> Tensor:
+        return layers.embed(x, rows)
+
+    def linear(self, x: Tensor, weight: Matrix) -> Tensor:
+        product = self._products.get((x.shape[0], weight.outputs, weight.inputs), self._fallback)
+        return product(x, weight.data)
+
+    def norm(self, residual: Tensor, update: Tensor | None, weight: Tensor, eps: float) -> Tensor:
+        return layers.norm(residual, update, weight, eps)
+
+    def gate(self, x: Tensor) -> Tensor:
+        return layers.gate(x)
+
+    def rope_and_cache(
+        self, qkv: Tensor, angles: Tensor, norms: HeadNorms | None, cache: Cache, batch: Batch
+    ) -> None:
+        layers.rope_and_cache(qkv, angles, norms, cache, batch, self._heads)
+
+    def attend(self, qkv: Tensor, cache: Cache, batch: Batch) -> Tensor:
+        return self._attention(qkv, cache, batch)
+
+    def exchange_tokens(self, history: History[Tensor], batch: Batch) -> Tensor:
+        return exchange_tokens(history, batch)
+
+    def read(
+        self,
+        logits: Tensor,
+        settings: Settings[Tensor],
+        history: History[Tensor],
+        rows: Rows[Tensor],
+        out: Readings[Tensor],
+        drawable: int,
+        staged: bool,
+    ) -> None:
+        sampling.read(logits, settings, history, rows, out, drawable, staged)

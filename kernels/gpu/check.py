@@ -1,0 +1,126 @@
+"""The start-up check: a kernel is used only after it has given the reference's bits on this GPU."""
+
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+
+import numpy as np
+import torch
+from torch import Tensor
+from triton.runtime.errors import OutOfResources
+
+from ..batch import BatchFormat, Spans
+from ..constants import BLOCK, SEGMENT
+from ..errors import StartupError
+from ..tensors import Cache, Heads
+from .attention import Attention
+from .launch import aligned_copy
+from .matmul import Product
+
+_ATTENTION_LENGTH = 2 * SEGMENT + 2 * BLOCK  # three segments, so that the order of merging shows
+# Rounding to 16 bits shows a change in fp32's last place in about one output in 30,000.
+_ATTENTION_OUTPUTS = 4_000_000
+
+
+def same_bits(a: Tensor, b: Tensor) -> bool:
+    kind = torch.int32 if a.element_size() == 4 else torch.int16
+    return torch.equal(a.view(kind), b.view(kind))
+
+
+def cancelling_inputs(like: Tensor, rows: int) -> tuple[Tensor, Tensor]:
+    """x and a weight shaped like `like`, whose exact product is zero.
+
+    With x = [a, a] and w = [b, -b], shuffled alike, an output is nothing but the rounding error of
+    its sum, so another order of summing gives another output even after rounding to 16 bits.
+    """
+    (outputs, inputs), generator = like.shape, torch.Generator(like.device).manual_seed(0)
+    order = torch.randperm(inputs, generator=generator, device=like.device)
+    # Uneven columns make even a short sum round, and keep the error above fp16's subnormals.
+    gains = torch.logspace(0, 6, inputs // 2, base=2, device=like.device).to(like.dtype)
+
+    def doubled(count: int, sign: int) -> Tensor:
+        half = like.new_empty(count, inputs // 2).normal_(generator=generator).mul_(gains)
+        both = torch.cat([half, half * sign, half.new_zeros(count, inputs % 2)], dim=1)
+        return aligned_copy(both[:, order])
+
+    return doubled(rows, 1), doubled(outputs, -1)
+
+
+def admitted_products(
+    like: Tensor, sizes: Sequence[int], reference: Product, candidates: Callable[[int], list[Product]]
+) -> Iterator[tuple[Tensor, list[Product]]]:
+    """For each size: inputs of that many rows, and the candidates that match the reference."""
+    x, weight = cancelling_inputs(like, max(sizes) + 1)
+    expected = reference(x, weight)
+    for size in sizes:
+        rows = x[1 : size + 1]  # shifted, so that each row has another place in its tile
+        admitted = [
+            product
+            for product in candidates(size)
+            if _matches(partial(product, rows, weight), expected[1 : size + 1])
+        ]
+        if not admitted:
+            raise _refusal(f"matrix product of {size} rows by {tuple(like.shape)}")
+        yield rows, admitted
+
+
+def admitted_attention(
+    reference: Attention, candidates: Sequence[Attention], like: Tensor
+) -> Attention:
+    """The first candidate that gives the reference's bits, however the queries are chunked."""
+    heads, length = reference.heads, _ATTENTION_LENGTH
+    generator = torch.Generator(like.device).manual_seed(0)
+    count = max(2, -(-_ATTENTION_OUTPUTS // (length * heads.query * heads.width)))
+    trials = [_attention_inputs(heads, like, generator, cancel=i == 0) for i in range(count + 1)]
+    expected = [_attend_in_chunks(reference, *trial, chunk=length) for trial in trials]
+    for attention in candidates:
+        if all(
+            _matches(partial(_attend_in_chunks, attention, *trial, chunk), wanted)
+            for chunk in {1, max(attention.tiling.split_tokens, 1), 101}
+            for trial, wanted in zip(trials, expected, strict=True)
+        ):
+            return attention
+    raise _refusal("attention kernel")
+
+
+def _attention_inputs(
+    heads: Heads, like: Tensor, generator: torch.Generator, cancel: bool
+) -> tuple[Tensor, Cache]:
+    def normal(*shape: int) -> Tensor:
+        return like.new_empty(shape).normal_(generator=generator)
+
+    blocks = _ATTENTION_LENGTH // BLOCK
+    keys, values = normal(2, blocks * heads.kv, BLOCK, heads.width)
+    if cancel:  # each key twice in its block, with opposite values
+        order = torch.randperm(BLOCK, generator=generator, device=like.device)
+        keys[:, BLOCK // 2 :] = keys[:, : BLOCK // 2]
+        values[:, BLOCK // 2 :] = -values[:, : BLOCK // 2]
+        keys, values = keys[:, order], values[:, order] * 1024
+    qkv = normal(_ATTENTION_LENGTH, (heads.query + 2 * heads.kv) * heads.width)
+    cache = Cache(aligned_copy(keys.flatten(0, 1)), aligned_copy(values.flatten(0, 1)))
+    return aligned_copy(qkv), cache
+
+
+def _attend_in_chunks(attention: Attention, qkv: Tensor, cache: Cache, chunk: int) -> Tensor:
+    """Attend over one sequence, as if each chunk of it were a span of its own."""
+    length = len(qkv)
+    starts = np.arange(0, length, chunk, dtype=np.int32)
+    counts = np.minimum(length - starts, chunk)
+    blocks = np.concatenate([np.arange(n, dtype=np.int32) for n in -(-(starts + counts) // BLOCK)])
+    spans = Spans(np.zeros_like(starts), starts, counts, np.zeros(length, np.int32), blocks)
+    layout = BatchFormat(attention.tiling, len(starts), length)
+    data = torch.from_numpy(layout.pack(spans, length).data).to(qkv.device)
+    return attention(qkv, cache, layout.view(data, length))
+
+
+def _matches(run: Callable[[], Tensor], expected: Tensor) -> bool:
+    try:
+        return same_bits(run(), expected)
+    except OutOfResources:  # the tile needs more shared memory than this GPU has
+        return False
+
+
+def _refusal(what: str) -> StartupError:
+    return StartupError(
+        f"no {what} gives a row the same bits in every batch on this GPU; "
+        "--no-deterministic runs without that promise"
+    )

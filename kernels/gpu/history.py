@@ -1,0 +1,107 @@
+"""Keep each slot's tokens, and fold the settled ones into its counts, hash and top-p."""
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from .. import batch as batches
+from .. import slots
+from ..batch import Batch
+from ..slots import History, Rows, Settings
+from .arithmetic import mix
+
+NO_SLOT = tl.constexpr(batches.NO_SLOT)
+PENDING = tl.constexpr(batches.PENDING)
+SEEN = tl.constexpr(slots.SEEN)
+_PIECE = tl.constexpr(512)
+
+
+@triton.jit(do_not_specialize=["size", "max_length"])
+def _exchange_tokens(
+    known: tl.tensor,
+    last_draw: tl.tensor,
+    tokens: tl.tensor,
+    slots: tl.tensor,
+    positions: tl.tensor,
+    out: tl.tensor,
+    size: tl.tensor,
+    max_length: tl.tensor,
+) -> None:
+    rows = tl.program_id(0) * _PIECE + tl.arange(0, _PIECE)
+    slot, token = tl.load(slots + rows, rows < size, NO_SLOT), tl.load(tokens + rows, rows < size, 0)
+    token = tl.load(last_draw + slot, token == PENDING, token)
+    tl.store(out + rows, token, rows < size)
+    position = tl.load(positions + rows, rows < size, 0)
+    tl.store(known + slot.to(tl.int64) * max_length + position, token, slot != NO_SLOT)
+
+
+def exchange_tokens(history: History[Tensor], batch: Batch) -> Tensor:
+    size = len(batch.tokens)
+    out = batch.tokens.new_empty(size)
+    _exchange_tokens[(triton.cdiv(size, _PIECE.value),)](
+        *(history.tokens, history.last_draw, batch.tokens, batch.slots, batch.positions),
+        *(out, size, history.tokens.shape[1]),
+    )
+    return out
+
+
+@triton.jit
+def context_at(
+    history: History[tl.tensor], known: tl.tensor, slot: tl.tensor, length: tl.tensor
+) -> tl.tensor:
+    """The hash of the slot's first `length` tokens, once the step's commit has run."""
+    context = tl.load(history.context + slot)
+    for position in range(tl.load(history.committed + slot), length):
+        context += mix(position, tl.load(known + position))
+    return context
+
+
+@triton.jit
+def top_p_at(
+    settings: Settings[tl.tensor],
+    history: History[tl.tensor],
+    known: tl.tensor,
+    slot: tl.tensor,
+    length: tl.tensor,
+) -> tl.tensor:
+    """The top-p that follows the slot's first `length` tokens."""
+    committed, initial = tl.load(history.committed + slot), tl.load(settings.top_p + slot)
+    decay, least = tl.load(settings.top_p_decay + slot), tl.load(settings.top_p_min + slot)
+    reset = tl.load(settings.top_p_reset + slot)
+    top_p = tl.where(committed > 0, tl.load(history.top_p + slot), initial)
+    for position in range(tl.maximum(committed, tl.load(settings.prompt_length + slot)), length):
+        decayed = tl.maximum(top_p * decay, least)
+        top_p = tl.where(tl.load(known + position) == reset, initial, decayed)
+    return top_p
+
+
+@triton.jit(do_not_specialize=["max_length"])
+def commit(
+    settings: Settings[tl.tensor],
+    history: History[tl.tensor],
+    rows: Rows[tl.tensor],
+    max_length: tl.tensor,
+    VOCABULARY: tl.constexpr,
+) -> None:
+    """One program for each row. It is a launch of its own, so no reader races with it."""
+    slot = tl.load(rows.slot + tl.program_id(0)).to(tl.int64)
+    settled = tl.load(rows.settled + tl.program_id(0))
+    if (slot != NO_SLOT) & (settled > 0):
+        known, marks = history.tokens + slot * max_length, history.marks + slot * VOCABULARY
+        committed, marked = tl.load(history.committed + slot), tl.load(settings.marked + slot) != 0
+        length = tl.maximum(settled, tl.load(settings.prompt_length + slot))
+        count_from = tl.load(settings.count_from + slot)
+        context = tl.where(committed > 0, tl.load(history.context + slot), 0)
+        top_p = top_p_at(settings, history, known, slot, length)
+        for start in range(committed, length, _PIECE):
+            positions = start + tl.arange(0, _PIECE)
+            real = positions < length
+            tokens = tl.load(known + positions, real, 0)
+            context += tl.sum(tl.where(real, mix(positions, tokens), 0))
+            if marked:  # integer atomics commute, so their order cannot matter
+                tl.atomic_add(marks + tokens, 1, real & (positions >= count_from), sem="relaxed")
+                tl.atomic_or(marks + tokens, SEEN, real & (positions < count_from), sem="relaxed")
+        tl.debug_barrier()  # every thread has read what is overwritten below
+        tl.store(history.context + slot, context)
+        tl.store(history.top_p + slot, top_p)
+        tl.store(history.committed + slot, tl.maximum(committed, length))

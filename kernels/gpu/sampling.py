@@ -1,0 +1,294 @@
+"""Read rows of logits on the GPU, with the bits of `cpu/sampling.py`.
+
+The launches are the same for any number of rows and any settings:
+
+    commit → _scan → [bound → sift → cut → _draw_staged] → _finish
+
+`_scan` draws at once for a row that needs nothing from the rest of its vocabulary. A staged row
+leaves its scores for the bracketed kernels, which are left out when no row is staged.
+"""
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from .. import constants, slots
+from ..slots import History, Readings, Rows, Settings
+from . import truncation
+from .arithmetic import (
+    HIGHEST_RANK,
+    INFINITY,
+    LOWEST_RANK,
+    LOWEST_SCORE,
+    MASKED,
+    MASS_ONE,
+    exp,
+    fma,
+    gumbel,
+    log,
+    rank,
+    score_of,
+    token_of,
+    weight,
+)
+from .history import NO_SLOT, SEEN, commit, context_at
+from .launch import EXACT
+from .truncation import CHUNK, GROUP, chunk_peak, staged_slot
+from .workspace import Stage, Summary, new_stage, new_summary
+
+BAD_LOGITS = tl.constexpr(slots.BAD_LOGITS)
+COUNT = tl.constexpr(slots.COUNT)
+ENDS = tl.constexpr(slots.ENDS)
+NO_TOKEN = tl.constexpr(slots.NO_TOKEN)
+NOTHING_ALLOWED = tl.constexpr(slots.NOTHING_ALLOWED)
+SCORE_LIMIT = tl.constexpr(constants.SCORE_LIMIT)
+
+
+@triton.jit
+def _penalise(
+    scores: tl.tensor,
+    marks: tl.tensor,
+    settings: Settings[tl.tensor],
+    slot: tl.tensor,
+    length: tl.tensor,
+) -> tl.tensor:
+    repetition, count = tl.load(settings.repetition + slot), marks & COUNT
+    repeated = tl.where(scores > 0, tl.div_rn(scores, repetition), scores * repetition)
+    repeated = tl.minimum(tl.maximum(repeated, -SCORE_LIMIT), SCORE_LIMIT)
+    counted = fma(-tl.load(settings.frequency + slot), count.to(tl.float32), repeated)
+    penalised = tl.where(count != 0, counted - tl.load(settings.presence + slot), repeated)
+    scores = tl.where(((marks & (SEEN | COUNT)) != 0) & (scores > MASKED), penalised, scores)
+    too_short = length < tl.load(settings.min_length + slot)
+    return tl.where(((marks & ENDS) != 0) & too_short, MASKED, scores)
+
+
+@triton.jit
+def _adjust(
+    scores: tl.tensor,
+    tokens: tl.tensor,
+    settings: Settings[tl.tensor],
+    history: History[tl.tensor],
+    rows: Rows[tl.tensor],
+    known: tl.tensor,
+    row: tl.tensor,
+    VOCABULARY: tl.constexpr,
+) -> tl.tensor:
+    """Scores: the logits after masks, bias and penalties."""
+    slot, length = tl.load(rows.slot + row).to(tl.int64), tl.load(rows.position + row) + 1
+    real = tokens < VOCABULARY
+    if tl.load(settings.biased + slot) != 0:
+        scores += tl.load(history.bias + slot * VOCABULARY + tokens, real, 0)
+    if tl.load(rows.masked + row) != 0:
+        words = tl.load(rows.mask + row * ((VOCABULARY + 31) // 32) + (tokens >> 5), real, 0)
+        scores = tl.where((words >> (tokens & 31)) & 1 != 0, scores, MASKED)
+    if tl.load(settings.marked + slot) != 0:
+        marks = tl.load(history.marks + slot * VOCABULARY + tokens, real, 0)
+        for position in range(tl.load(history.committed + slot), length):
+            marks += (tokens == tl.load(known + position)).to(tl.int32)
+        scores = _penalise(scores, marks, settings, slot, length)
+    return scores
+
+
+@triton.jit
+def _winner(
+    scores: tl.tensor,
+    chunk: tl.tensor,
+    settings: Settings[tl.tensor],
+    history: History[tl.tensor],
+    known: tl.tensor,
+    slot: tl.tensor,
+    length: tl.tensor,
+) -> tl.tensor:
+    """The highest rank in a chunk after noise. Token i takes word i % 4 of Philox at i // 4."""
+    temperature = tl.load(settings.temperature + slot)
+    if temperature > 0:
+        context = context_at(history, known, slot, length)
+        counters = chunk * (CHUNK // 4) + tl.arange(0, CHUNK // 4)
+        zeros = tl.zeros_like(counters)
+        low, high = zeros + context.to(tl.int32), zeros + (context >> 32).to(tl.int32)
+        a, b, c, d = tl.philox(tl.load(settings.seed + slot), counters, zeros, low, high)
+        words = tl.interleave(tl.interleave(a, c), tl.interleave(b, d))
+        scores = fma(temperature, gumbel(words), scores)
+    best = tl.max(scores)
+    return rank(best, chunk * CHUNK + tl.min(tl.where(scores == best, tl.arange(0, CHUNK), CHUNK)))
+
+
+@triton.jit
+def _mass(scores: tl.tensor, peak: tl.tensor, coldness: tl.tensor) -> tl.tensor:
+    return tl.sum(weight(scores, tl.maximum(peak, LOWEST_SCORE), coldness))
+
+
+@triton.jit(do_not_specialize=["max_length", "drawable"])
+def _scan(
+    logits: tl.tensor,
+    settings: Settings[tl.tensor],
+    history: History[tl.tensor],
+    rows: Rows[tl.tensor],
+    summary: Summary[tl.tensor],
+    stage: Stage[tl.tensor],
+    stride: tl.tensor,
+    max_length: tl.tensor,
+    drawable: tl.tensor,
+    VOCABULARY: tl.constexpr,
+) -> None:
+    chunk, row = tl.program_id(0), tl.program_id(1).to(tl.int64)
+    slot, length = tl.load(rows.slot + row).to(tl.int64), tl.load(rows.position + row) + 1
+    if slot != NO_SLOT:
+        at, tokens = row * tl.num_programs(0) + chunk, chunk * CHUNK + tl.arange(0, CHUNK)
+        raw = tl.load(logits + row * stride + tokens, tokens < VOCABULARY, MASKED).to(tl.float32)
+        draws = length >= tl.load(settings.prompt_length + slot)
+        staged, logprobs = tl.load(settings.staged + slot), tl.load(settings.logprobs + slot)
+        peak = tl.max(tl.where(raw < INFINITY, raw, INFINITY))
+        tl.store(summary.raw_peak + at, peak)
+        if logprobs >= 0:
+            tl.store(summary.raw_mass + at, _mass(raw, peak, 1.0))
+        if draws:
+            known = history.tokens + slot * max_length
+            scores = tl.where((raw < INFINITY) & (tokens < drawable), raw, MASKED)
+            scores = _adjust(scores, tokens, settings, history, rows, known, row, VOCABULARY)
+            if staged == 0:
+                winner = _winner(scores, chunk, settings, history, known, slot, length)
+                tl.store(summary.winner + at, winner)
+            else:
+                tl.store(stage.scores + at * CHUNK + tl.arange(0, CHUNK), scores)
+                peaks = tl.max(scores.reshape(CHUNK // GROUP, GROUP), 1)
+                groups = at * (CHUNK // GROUP) + tl.arange(0, CHUNK // GROUP)
+                tl.store(stage.group_peaks + groups, peaks)
+
+
+@triton.jit(do_not_specialize=["max_length"])
+def _draw_staged(
+    settings: Settings[tl.tensor],
+    history: History[tl.tensor],
+    rows: Rows[tl.tensor],
+    summary: Summary[tl.tensor],
+    stage: Stage[tl.tensor],
+    max_length: tl.tensor,
+) -> None:
+    chunk, row = tl.program_id(0), tl.program_id(1).to(tl.int64)
+    slot = staged_slot(settings, rows, row)
+    if slot != NO_SLOT:
+        at, cut = row * tl.num_programs(0) + chunk, tl.load(stage.cut + row)
+        processed = tl.load(settings.processed + slot) != 0
+        winner = rank(tl.cast(MASKED, tl.float32), 0)
+        if processed | (chunk_peak(stage, at) >= score_of(cut)):
+            source = stage.scores + at * CHUNK + tl.arange(0, CHUNK)
+            scores = tl.load(source)
+            kept = rank(scores, chunk * CHUNK + tl.arange(0, CHUNK)) >= cut
+            scores = tl.where(kept, scores, MASKED)
+            if processed:
+                tl.store(source, scores)
+                peak, coldness = tl.max(scores), tl.div_rn(1.0, tl.load(settings.temperature + slot))
+                tl.store(summary.kept_peak + at, peak)
+                tl.store(summary.kept_mass + at, _mass(scores, peak, coldness))
+            known, length = history.tokens + slot * max_length, tl.load(rows.position + row) + 1
+            winner = _winner(scores, chunk, settings, history, known, slot, length)
+        tl.store(summary.winner + at, winner)
+
+
+@triton.jit
+def _report(
+    scores: tl.tensor,
+    peaks: tl.tensor,
+    masses: tl.tensor,
+    coldness: tl.tensor,
+    token: tl.tensor,
+    top: tl.tensor,
+    tokens: tl.tensor,
+    logprobs: tl.tensor,
+    VOCABULARY: tl.constexpr,
+) -> tl.tensor:
+    """Store the `top` likeliest tokens from column 1 on, and return the logprob of `token`."""
+    peak = tl.max(peaks)
+    total = tl.sum((masses.to(tl.float32) * exp((peaks - peak) * coldness)).to(tl.int64))
+    log_mass = log(total.to(tl.float32) * (1 / MASS_ONE))
+    # Each chunk bids its best token not yet reported. Only the winning chunk is read again.
+    chunks = tl.arange(0, peaks.shape[0])
+    bids, last = rank(peaks, chunks * CHUNK), tl.cast(HIGHEST_RANK, tl.int64)
+    for column in range(1, 1 + top):
+        chunk = token_of(tl.max(bids)) // CHUNK
+        ids = chunk * CHUNK + tl.arange(0, CHUNK)
+        keys = rank(tl.load(scores + ids, ids < VOCABULARY, MASKED).to(tl.float32), ids)
+        spent = rank(tl.cast(MASKED, tl.float32), chunk * CHUNK)
+        last = tl.max(tl.where(keys < last, keys, spent))
+        bids = tl.where(chunks == chunk, tl.max(tl.where(keys < last, keys, spent)), bids)
+        tl.store(tokens + column, tl.where(score_of(last) > MASKED, token_of(last), NO_TOKEN))
+        tl.store(logprobs + column, (score_of(last) - peak) * coldness - log_mass)
+    return (tl.load(scores + token).to(tl.float32) - peak) * coldness - log_mass
+
+
+@triton.jit(do_not_specialize=["max_length"])
+def _finish(
+    logits: tl.tensor,
+    settings: Settings[tl.tensor],
+    history: History[tl.tensor],
+    rows: Rows[tl.tensor],
+    summary: Summary[tl.tensor],
+    stage: Stage[tl.tensor],
+    out: Readings[tl.tensor],
+    stride: tl.tensor,
+    out_stride: tl.tensor,
+    max_length: tl.tensor,
+    VOCABULARY: tl.constexpr,
+    CHUNKS: tl.constexpr,
+    LANES: tl.constexpr,
+) -> None:
+    row = tl.program_id(0).to(tl.int64)
+    slot, length = tl.load(rows.slot + row).to(tl.int64), tl.load(rows.position + row) + 1
+    if slot != NO_SLOT:
+        at, real = row * CHUNKS + tl.arange(0, LANES), tl.arange(0, LANES) < CHUNKS
+        draws = length >= tl.load(settings.prompt_length + slot)
+        processed = draws & (tl.load(settings.processed + slot) != 0)
+        top, peaks = tl.load(settings.logprobs + slot), tl.load(summary.raw_peak + at, real, MASKED)
+        winner = tl.max(tl.load(summary.winner + at, real, LOWEST_RANK))
+        token = tl.where(score_of(winner) > MASKED, token_of(winner), NOTHING_ALLOWED)
+        token = tl.load(history.tokens + slot * max_length + length, ~draws, token)
+        token = tl.where(tl.abs(tl.max(peaks)) < INFINITY, token, BAD_LOGITS)
+        tokens, logprobs = out.tokens + row * out_stride, out.logprobs + row * out_stride
+        tl.store(tokens, token)
+        tl.store(history.last_draw + slot, tl.maximum(token, 0), draws)
+        if (token >= 0) & (top >= 0):
+            raw, masses = logits + row * stride, tl.load(summary.raw_mass + at, real, 0)
+            count = tl.where(processed, 0, top)
+            logprob = _report(raw, peaks, masses, 1.0, token, count, tokens, logprobs, VOCABULARY)
+            tl.store(out.raw + row * out_stride, logprob)
+            if processed:
+                kept = stage.scores + row * CHUNKS * CHUNK
+                peaks = tl.load(summary.kept_peak + at, real, MASKED)
+                masses = tl.load(summary.kept_mass + at, real, 0)
+                cold = tl.div_rn(1.0, tl.load(settings.temperature + slot))
+                logprob = _report(kept, peaks, masses, cold, token, top, tokens, logprobs, VOCABULARY)
+            tl.store(logprobs, logprob)
+
+
+def read(
+    logits: Tensor,
+    settings: Settings[Tensor],
+    history: History[Tensor],
+    rows: Rows[Tensor],
+    out: Readings[Tensor],
+    drawable: int,
+    staged: bool,
+) -> None:
+    (count, vocabulary), max_length = logits.shape, history.tokens.shape[1]
+    summary, stage = new_summary(logits), new_stage(logits if staged else logits[:1])
+    chunks, stride, state = summary.winner.shape[1], logits.stride(0), (settings, history, rows)
+    commit[(count,)](*state, max_length, vocabulary, **EXACT)
+    _scan[chunks, count](
+        *(logits, *state, summary, stage, stride, max_length, drawable, vocabulary),
+        num_warps=8,
+        **EXACT,
+    )
+    if staged:
+        groups = stage.group_peaks.shape[1]
+        lanes = triton.next_power_of_2(groups)
+        truncation.bound[(count,)](*state, stage, max_length, groups, lanes, num_warps=1, **EXACT)
+        truncation.sift[chunks, count](settings, rows, stage, num_warps=8, **EXACT)
+        width = stage.candidates.shape[1]
+        truncation.cut[(count,)](settings, rows, stage, width, 4096, num_warps=16, **EXACT)
+        _draw_staged[chunks, count](*state, summary, stage, max_length, num_warps=8, **EXACT)
+    _finish[(count,)](
+        *(logits, *state, summary, stage, out, stride, out.tokens.stride(0), max_length),
+        *(vocabulary, chunks, triton.next_power_of_2(chunks)),
+        **EXACT,
+    )

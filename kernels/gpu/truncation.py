@@ -1,0 +1,208 @@
+"""min-p, top-k and top-p on the GPU: find each row's lowest kept rank, with no sort.
+
+`bound` takes a score under which nothing is kept from the maxima of groups of tokens, `sift`
+gathers the candidates above it, and `cut` searches those by pivots. Ranks and masses are integers,
+so neither the bound nor the candidates' order can change the result.
+"""
+
+import triton
+import triton.language as tl
+
+from .. import constants
+from ..slots import History, Rows, Settings
+from . import workspace
+from .arithmetic import (
+    HIGHEST_RANK,
+    LOWEST_RANK,
+    LOWEST_SCORE,
+    MASKED,
+    exp,
+    flip,
+    fma,
+    log,
+    rank,
+    score_of,
+    weight,
+)
+from .history import NO_SLOT, top_p_at
+from .workspace import Stage
+
+CHUNK = tl.constexpr(constants.CHUNK)
+GROUP = tl.constexpr(workspace.GROUP)
+_FEW = tl.constexpr(128)  # candidates that are simply compared with one another
+
+
+@triton.jit
+def staged_slot(settings: Settings[tl.tensor], rows: Rows[tl.tensor], row: tl.tensor) -> tl.tensor:
+    """The row's slot if it draws from a stage, and otherwise NO_SLOT."""
+    slot = tl.load(rows.slot + row).to(tl.int64)
+    staged = tl.load(settings.staged + slot, slot != NO_SLOT, 0) != 0
+    prompt_length = tl.load(settings.prompt_length + slot, slot != NO_SLOT, 0)
+    return tl.where(staged & (tl.load(rows.position + row) + 1 >= prompt_length), slot, NO_SLOT)
+
+
+@triton.jit
+def _under_kth(peaks: tl.tensor, k: tl.tensor) -> tl.tensor:
+    """A score that at least k of the peaks reach, within 2⁻⁹ of the highest such; else lowest."""
+    orders = flip(peaks.to(tl.int32, bitcast=True)) >> 14
+    found = -(1 << 17)
+    for bit in range(17, -1, -1):
+        trial = found + (1 << bit)
+        found = tl.where(tl.sum((orders >= trial).to(tl.int32)) >= k, trial, found)
+    score = flip(found << 14).to(tl.float32, bitcast=True)
+    return tl.where(score > LOWEST_SCORE, score, LOWEST_SCORE)
+
+
+@triton.jit(do_not_specialize=["max_length"])
+def bound(
+    settings: Settings[tl.tensor],
+    history: History[tl.tensor],
+    rows: Rows[tl.tensor],
+    stage: Stage[tl.tensor],
+    max_length: tl.tensor,
+    GROUPS: tl.constexpr,
+    LANES: tl.constexpr,
+) -> None:
+    row = tl.program_id(0)
+    slot = staged_slot(settings, rows, row)
+    if slot != NO_SLOT:
+        groups = tl.arange(0, LANES)
+        peaks = tl.load(stage.group_peaks + row * GROUPS + groups, groups < GROUPS, MASKED)
+        peak = tl.maximum(tl.max(peaks), LOWEST_SCORE)
+        temperature, min_p = tl.load(settings.temperature + slot), tl.load(settings.min_p + slot)
+        top_k, length = tl.load(settings.top_k + slot), tl.load(rows.position + row) + 1
+        top_p = top_p_at(settings, history, history.tokens + slot * max_length, slot, length)
+        floor = tl.where(min_p > 0, fma(temperature, log(min_p), peak), LOWEST_SCORE)
+        lowest = floor
+        if top_k > 0:
+            lowest = _under_kth(peaks, top_k)
+        elif top_p < 1:
+            # The peaks weigh no more than the row. Were every token just under `lowest`, together
+            # they would still weigh less than top-p drops. The 0.9 leaves room for rounding.
+            known = tl.sum(tl.where(peaks >= floor, exp((peaks - peak) / temperature), 0.0))
+            share = 0.9 * (1 - top_p) * tl.maximum(known, 1.0) / (GROUPS * GROUP)
+            lowest = fma(temperature, log(share), peak)
+        tl.store(stage.peak + row, peak)
+        tl.store(stage.floor + row, floor)
+        tl.store(stage.bound + row, tl.maximum(lowest, floor))
+        tl.store(stage.top_p + row, top_p)
+        tl.store(stage.mass + row, 0)
+        tl.store(stage.count + row, 0)
+
+
+@triton.jit
+def chunk_peak(stage: Stage[tl.tensor], at: tl.tensor) -> tl.tensor:
+    return tl.max(tl.load(stage.group_peaks + at * (CHUNK // GROUP) + tl.arange(0, CHUNK // GROUP)))
+
+
+@triton.jit
+def sift(settings: Settings[tl.tensor], rows: Rows[tl.tensor], stage: Stage[tl.tensor]) -> None:
+    chunk, row = tl.program_id(0), tl.program_id(1).to(tl.int64)
+    slot = staged_slot(settings, rows, row)
+    if slot != NO_SLOT:
+        by_count, lowest = tl.load(settings.top_k + slot) > 0, tl.load(stage.bound + row)
+        by_mass = (tl.load(stage.top_p + row) < 1) & ~by_count
+        first = row * tl.num_programs(0)
+        if by_mass | (by_count & (chunk_peak(stage, first + chunk) >= lowest)):
+            tokens = chunk * CHUNK + tl.arange(0, CHUNK)
+            scores = tl.load(stage.scores + first * CHUNK + tokens)
+            if by_mass:
+                coldness = tl.div_rn(1.0, tl.load(settings.temperature + slot))
+                weights = weight(scores, tl.load(stage.peak + row), coldness)
+                mass = tl.sum(tl.where(scores >= tl.load(stage.floor + row), weights, 0))
+                tl.atomic_add(stage.mass + row, mass, sem="relaxed")
+            chosen = (scores >= lowest).to(tl.int32)
+            start = tl.atomic_add(stage.count + row, tl.sum(chosen), sem="relaxed")
+            target = stage.candidates + first * CHUNK + start + (tl.cumsum(chosen) - 1)
+            tl.store(target, rank(scores, tokens), chosen != 0)
+
+
+@triton.jit
+def _weights(
+    keys: tl.tensor, real: tl.tensor, peak: tl.tensor, coldness: tl.tensor, BY_MASS: tl.constexpr
+) -> tl.tensor:
+    return tl.where(real, weight(score_of(keys), peak, coldness), 0) if BY_MASS else real.to(tl.int64)
+
+
+@triton.jit
+def _boundary(
+    candidates: tl.tensor,
+    count: tl.tensor,
+    low: tl.tensor,
+    high: tl.tensor,
+    goal: tl.tensor,
+    peak: tl.tensor,
+    coldness: tl.tensor,
+    BY_MASS: tl.constexpr,
+    PIECE: tl.constexpr,
+) -> tl.tensor:
+    """The highest rank in [low, high] such that it and those above weigh at least `goal`.
+
+    Each round halves the bracket and snaps its moved end to a candidate. A search by mass is the
+    row's last, so it also drops the candidates outside the bracket as it goes.
+    """
+    while (low < high) & (count > _FEW):
+        pivot = (low >> 1) + (high >> 1) + ((low | high) & 1)
+        above, kept = tl.zeros((PIECE,), tl.int64), 0
+        next_low = tl.full((PIECE,), HIGHEST_RANK, tl.int64)
+        next_high = tl.full((PIECE,), LOWEST_RANK, tl.int64)
+        for start in range(0, count, PIECE):
+            places = start + tl.arange(0, PIECE)
+            keys = tl.load(candidates + places, places < count, LOWEST_RANK)
+            inside = (keys >= low) & (keys <= high)
+            upper = inside & (keys >= pivot)
+            above += _weights(keys, upper, peak, coldness, BY_MASS)
+            next_low = tl.minimum(next_low, tl.where(upper, keys, HIGHEST_RANK))
+            next_high = tl.maximum(next_high, tl.where(keys < pivot, keys, LOWEST_RANK))
+            if BY_MASS:
+                targets = kept + tl.cumsum(inside.to(tl.int32)) - 1
+                tl.debug_barrier()  # the piece is read before any of it is overwritten
+                tl.store(candidates + targets, keys, inside)
+                kept += tl.sum(inside.to(tl.int32))
+        if BY_MASS:
+            count = kept
+            tl.debug_barrier()
+        mass = tl.sum(above)
+        if mass >= goal:
+            low = tl.min(next_low)
+        else:
+            goal -= mass
+            high = tl.max(next_high)
+    if low < high:
+        few = tl.load(candidates + tl.arange(0, _FEW), tl.arange(0, _FEW) < count, LOWEST_RANK)
+        within = (few >= low) & (few <= high)
+        weights = _weights(few, within, peak, coldness, BY_MASS)
+        ahead = tl.sum(tl.where(few[None, :] > few[:, None], weights[None, :], 0), 1)
+        low = tl.min(tl.where(within & (ahead < goal), few, HIGHEST_RANK))
+    return low
+
+
+@triton.jit
+def cut(
+    settings: Settings[tl.tensor],
+    rows: Rows[tl.tensor],
+    stage: Stage[tl.tensor],
+    WIDTH: tl.constexpr,
+    PIECE: tl.constexpr,
+) -> None:
+    row = tl.program_id(0).to(tl.int64)
+    slot = staged_slot(settings, rows, row)
+    if slot != NO_SLOT:
+        candidates, count = stage.candidates + row * WIDTH, tl.load(stage.count + row)
+        top_k, top_p = tl.load(settings.top_k + slot), tl.load(stage.top_p + row)
+        peak, coldness = tl.load(stage.peak + row), tl.div_rn(1.0, tl.load(settings.temperature + slot))
+        low, high = rank(tl.load(stage.bound + row), 0x7FFFFFFF), rank(peak, 0)
+        if (top_k > 0) & (count > top_k):
+            goal = top_k.to(tl.int64)
+            low = _boundary(candidates, count, low, high, goal, peak, coldness, False, PIECE)
+        if (top_p < 1) & (count > 0):
+            mass = tl.load(stage.mass + row)
+            if top_k > 0:
+                for start in range(0, count, PIECE):
+                    places = start + tl.arange(0, PIECE)
+                    keys = tl.load(candidates + places, places < count, LOWEST_RANK)
+                    mass += tl.sum(_weights(keys, keys >= low, peak, coldness, True))
+            share = tl.ceil(mass.to(tl.float64) * top_p.to(tl.float64)).to(tl.int64)
+            goal = tl.maximum(share, 1)
+            low = _boundary(candidates, count, low, high, goal, peak, coldness, True, PIECE)
+        tl.store(stage.cut + row, low)

@@ -1,0 +1,146 @@
+"""The kernels' one entry point: an `Ops` for a device, and the types that it takes.
+
+Every operation gives a row the same bits whatever other rows come with it.
+
+This folder has no `__init__.py`, on purpose. transformers imports Hugging Face's package
+`kernels`, and from the repository root a regular package of that name would shadow it.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Protocol
+
+import torch
+from torch import Tensor
+
+from .batch import NO_SLOT, PENDING, SCRATCH_BLOCK, Batch, BatchFormat, Ints, Packed, Spans, Tiling
+from .constants import BLOCK, NUMERICS_VERSION
+from .errors import StartupError
+from .folders import cache_folder
+from .slots import BAD_LOGITS, ENDS, NO_TOKEN, NOTHING_ALLOWED, History, Readings, Rows, Settings
+from .tensors import Cache, HeadNorms, Heads, Matrix
+
+__all__ = [
+    "BAD_LOGITS",
+    "BLOCK",
+    "ENDS",
+    "NOTHING_ALLOWED",
+    "NO_SLOT",
+    "NO_TOKEN",
+    "NUMERICS_VERSION",
+    "PENDING",
+    "SCRATCH_BLOCK",
+    "Batch",
+    "BatchFormat",
+    "Cache",
+    "HeadNorms",
+    "Heads",
+    "History",
+    "Ints",
+    "Matrix",
+    "Ops",
+    "Packed",
+    "Readings",
+    "Rows",
+    "Settings",
+    "Spans",
+    "StartupError",
+    "Tiling",
+    "cache_folder",
+    "open_ops",
+]
+
+
+class Ops(Protocol):
+    """Activations are [rows, width], in fp32 on the CPU and in the weights' type on a GPU."""
+
+    device: torch.device
+    tiling: Tiling
+
+    @property
+    def arithmetic(self) -> str:
+        """Names everything about this backend that can change a bit."""
+
+    @property
+    def cache_bytes(self) -> int:
+        """What one token takes in one layer's cache."""
+
+    def activate(self) -> None:
+        """Direct the calling thread's kernels to this backend's device or cores."""
+
+    def choose_kernels(
+        self, uses: Sequence[tuple[Sequence[Matrix], Sequence[int]]], done: Callable[[], None]
+    ) -> None:
+        """The start-up check. Each use is weights of one shape, and the row counts they meet."""
+
+    def zeros(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor: ...
+
+    def new_rows(self, rows: int, width: int) -> Tensor:
+        """Room for activations."""
+
+    def upload(self, source: Tensor, target: Tensor) -> None:
+        """Copy from the host without waiting for earlier kernels."""
+
+    def pack(self, weight: Tensor) -> Matrix: ...
+
+    def pack_vector(self, weight: Tensor) -> Tensor: ...
+
+    def new_cache(self, blocks: int) -> Cache: ...
+
+    def embed(self, table: Matrix, tokens: Tensor) -> Tensor: ...
+
+    def take_rows(self, x: Tensor, rows: Tensor) -> Tensor: ...
+
+    def linear(self, x: Tensor, weight: Matrix) -> Tensor:
+        """x · weightᵀ, with one fp32 accumulator for each output, walked along the inputs."""
+
+    def norm(self, residual: Tensor, update: Tensor | None, weight: Tensor, eps: float) -> Tensor:
+        """Add `update` to `residual` in place, and return the sum's RMS norm."""
+
+    def gate(self, x: Tensor) -> Tensor:
+        """SiLU of the first half of each row, times the second half."""
+
+    def rope_and_cache(
+        self, qkv: Tensor, angles: Tensor, norms: HeadNorms | None, cache: Cache, batch: Batch
+    ) -> None:
+        """Rotate the queries in place, and store the rotated keys and the values.
+
+        `angles` is fp32 [positions, head width]: cosines, then sines.
+        """
+
+    def attend(self, qkv: Tensor, cache: Cache, batch: Batch) -> Tensor:
+        """Causal attention. Padding rows of the result hold anything."""
+
+    def exchange_tokens(self, history: History[Tensor], batch: Batch) -> Tensor:
+        """The batch's tokens with PENDING ones filled in. Also writes them to the history."""
+
+    def read(
+        self,
+        logits: Tensor,
+        settings: Settings[Tensor],
+        history: History[Tensor],
+        rows: Rows[Tensor],
+        out: Readings[Tensor],
+        drawable: int,
+        staged: bool,
+    ) -> None:
+        """Commit settled tokens, then draw or score each row, with the same bits on any device.
+
+        Only ids below `drawable` can be drawn. `staged` may be false if no row's slot is staged.
+        """
+
+
+def open_ops(
+    device: torch.device,
+    dtype: torch.dtype,
+    heads: Heads,
+    deterministic: bool = True,
+    threads: int | None = None,
+) -> Ops:
+    # Each backend is imported on demand: Numba and Triton are slow to load, and one may be absent.
+    if device.type == "cuda":
+        from .gpu.backend import GpuOps
+
+        return GpuOps(device, dtype, heads, deterministic)
+    from .cpu.backend import CpuOps
+
+    return CpuOps(heads, deterministic, threads)

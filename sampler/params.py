@@ -1,0 +1,158 @@
+"""`SamplingParams`, as users give them, and `Sampling`, as one prompt gets them."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, fields
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BaseModel, ConfigDict, Field, field_validator, model_validator
+
+from .errors import RequestError
+from .fields import Count, OneOrMany, PerPrompt, Text, TokenId, plain
+from .seeds import resolve_seed
+
+MAX_CHOICES = 128
+MAX_LOGPROBS = 20
+MAX_STOPS = 256
+MAX_STOP_LENGTH = 1024
+
+Choices = Annotated[int, Field(ge=1, le=MAX_CHOICES)]
+Fraction = Annotated[float, Field(ge=0, le=1)]
+Penalty = Annotated[float, Field(ge=-2, le=2)]
+Stop = Annotated[Text, Field(min_length=1, max_length=MAX_STOP_LENGTH)]
+TokenIds = Annotated[list[TokenId], Field(fail_fast=True)]
+LogprobsMode = Literal["raw", "processed"]
+
+
+@dataclass(frozen=True, slots=True)
+class Sampling:
+    """One prompt's settings, with the seed drawn. `SamplingParams` has the defaults."""
+
+    n: int
+    best_of: int | None
+    seed: int
+    temperature: float
+    min_p: float
+    top_k: int
+    top_p: float
+    top_p_decay: float
+    top_p_min: float
+    top_p_reset_ids: int | None
+    repetition_penalty: float
+    frequency_penalty: float
+    presence_penalty: float
+    prompt_ignore_length: int | None
+    logit_bias: Mapping[int, float]
+    allowed_token_ids: list[int] | None
+    max_tokens: int | None
+    min_tokens: int
+    ignore_eos: bool
+    stop: list[str]
+    stop_token_ids: list[int]
+    include_stop_str_in_output: bool
+    skip_special_tokens: bool
+    logprobs: int | None
+    logprobs_mode: LogprobsMode
+    echo: bool
+    add_special_tokens: bool | None
+    truncate_prompt_tokens: int | None
+    cache_salt: str | None
+
+    @property
+    def ranked(self) -> bool:
+        """Whether candidates are ranked by their logprobs before any is returned."""
+        return self.best_of is not None and self.best_of > 1
+
+
+_SHARED = {"n", "best_of", "logit_bias", "allowed_token_ids", "stop", "stop_token_ids"}
+
+
+class SamplingParams(BaseModel):
+    """How to continue a prompt. docs/sampling.md defines each field.
+
+    None means absent. A scalar field other than `n` and `best_of` also takes one value for each
+    prompt, as a list, a NumPy array or a torch tensor.
+    """
+
+    model_config = ConfigDict(extra="forbid", frozen=True, strict=True, allow_inf_nan=False)
+
+    n: Choices = 1
+    best_of: Choices | None = None
+    seed: PerPrompt[Annotated[int, Field(ge=-(2**63), lt=2**64)]] | None = None
+
+    temperature: PerPrompt[Annotated[float, Field(ge=0, le=2)]] = 1.0
+    min_p: PerPrompt[Fraction] = 0.0
+    top_k: PerPrompt[Annotated[int, Field(ge=-1)]] = 0
+    top_p: PerPrompt[Fraction] = 1.0
+    top_p_decay: PerPrompt[Annotated[float, Field(gt=0, le=1)]] = 1.0
+    top_p_min: PerPrompt[Fraction] = 1e-6
+    top_p_reset_ids: PerPrompt[TokenId] | None = None
+
+    repetition_penalty: PerPrompt[Annotated[float, Field(gt=0)]] = 1.0
+    frequency_penalty: PerPrompt[Penalty] = 0.0
+    presence_penalty: PerPrompt[Penalty] = 0.0
+    prompt_ignore_length: PerPrompt[Count] | None = None
+    logit_bias: dict[TokenId, Annotated[float, Field(ge=-100, le=100)]] = Field(default={})
+    allowed_token_ids: Annotated[TokenIds, Field(min_length=1)] | None = None
+
+    max_tokens: PerPrompt[Count] | None = None
+    min_tokens: PerPrompt[Count] = 0
+    ignore_eos: PerPrompt[bool] = False
+    stop: OneOrMany[Stop] = Field(default=[])
+    stop_token_ids: TokenIds = Field(default=[])
+    include_stop_str_in_output: PerPrompt[bool] = False
+    skip_special_tokens: PerPrompt[bool] = True
+
+    logprobs: PerPrompt[Annotated[int, Field(ge=0, le=MAX_LOGPROBS)]] | None = None
+    logprobs_mode: PerPrompt[LogprobsMode] = "raw"
+    echo: PerPrompt[bool] = False
+
+    add_special_tokens: PerPrompt[bool] | None = None
+    truncate_prompt_tokens: PerPrompt[Annotated[int, Field(ge=-1)]] | None = None
+    cache_salt: PerPrompt[Annotated[Text, Field(min_length=1, max_length=1024)]] | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _without_nulls(cls, given: Any) -> Any:
+        if not isinstance(given, dict):
+            return given
+        known = cls.model_fields
+        return {k: plain(v) for k, v in given.items() if v is not None or k not in known}
+
+    @field_validator("logit_bias", mode="before")
+    @classmethod
+    def _with_integer_keys(cls, bias: Any) -> Any:
+        """JSON can only spell a key as a string."""
+        if not isinstance(bias, dict):
+            return bias
+        parsed = {
+            int(key) if isinstance(key, str) and key.isdecimal() else plain(key): plain(value)
+            for key, value in bias.items()
+        }
+        if len(parsed) < len(bias):
+            raise ValueError("names one token twice")
+        return parsed
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        if self.best_of is not None and self.best_of < self.n:
+            raise RequestError("best_of", f"is {self.best_of}, but must be at least n ({self.n})")
+        if isinstance(self.stop, list) and len(self.stop) > MAX_STOPS:
+            raise RequestError("stop", f"has {len(self.stop)} strings; the limit is {MAX_STOPS}")
+        return self
+
+    def per_prompt(self, prompts: int) -> list[Sampling]:
+        """Each prompt's own settings. Every call draws new seeds for prompts that have none."""
+        columns = {field.name: self._column(field.name, prompts) for field in fields(Sampling)}
+        columns["seed"] = [resolve_seed(seed) for seed in columns["seed"]]
+        return [Sampling(*row) for row in zip(*columns.values(), strict=True)]
+
+    def _column(self, name: str, prompts: int) -> list[Any]:
+        value = getattr(self, name)
+        if name == "stop" and isinstance(value, str):
+            value = [value]
+        if name in _SHARED or not isinstance(value, list):
+            return [value] * prompts
+        if len(value) != prompts:
+            raise RequestError(name, f"has {len(value)} values for {prompts} prompts")
+        default = SamplingParams.model_fields[name].default
+        return [default if item is None else item for item in value]

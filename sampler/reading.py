@@ -1,0 +1,22 @@
+"""What the sampler reports for one position."""
+
+from typing import NamedTuple
+
+from ..kernels.ops import BAD_LOGITS, NOTHING_ALLOWED
+
+FAILURES = {
+    BAD_LOGITS: "the model gave NaN or infinite logits; if it runs in float16, try bfloat16",
+    NOTHING_ALLOWED: "no token is left to draw: allowed_token_ids and min_tokens rule out all",
+}
+
+
+class Reading(NamedTuple):
+    """The token that follows a position: drawn there or, within the prompt, given.
+
+    The logprobs mean something only if the slot asked for them.
+    """
+
+    token: int  # or a key of FAILURES
+    logprob: float
+    raw_logprob: float
+    top: dict[int, float] | None  # likeliest first

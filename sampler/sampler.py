@@ -1,0 +1,137 @@
+"""The sampler's state on the device, and the three calls that read a slice of logits.
+
+`load` describes the rows, `run` launches the kernels and can be captured in a CUDA graph, and
+`fetch` starts the copy back. None of them waits for the device or loops over rows.
+"""
+
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from ..kernels.ops import NO_SLOT, NO_TOKEN, History, Ints, Ops, Readings, Rows, Settings
+from .params import MAX_LOGPROBS, Sampling
+from .reading import Reading
+from .settings import DTYPES, bias_row, marks_row, slot_settings
+
+
+@dataclass(frozen=True)
+class Vocabulary:
+    size: int  # the width of the logits
+    drawable: int  # ids from here on have no text, and are never drawn
+    eos_ids: Collection[int]
+
+
+@dataclass(frozen=True)
+class Fetched:
+    """A slice's results on their way to the host."""
+
+    data: Tensor
+    top_counts: Ints
+
+    def readings(self) -> list[Reading]:
+        """Call this only once the device has finished the copy."""
+        tokens, logprobs, raw = (view.numpy() for view in _views(self.data))
+        tops: list[dict[int, float] | None] = [None] * len(tokens)
+        for row in np.flatnonzero(self.top_counts > 0).tolist():
+            columns = slice(1, 1 + self.top_counts[row])
+            pairs = zip(tokens[row, columns].tolist(), logprobs[row, columns].tolist(), strict=True)
+            tops[row] = {id_: lp for id_, lp in pairs if id_ != NO_TOKEN and lp > -np.inf}
+        return list(map(Reading, tokens[:, 0].tolist(), logprobs[:, 0].tolist(), raw.tolist(), tops))
+
+
+def _views(data: Tensor) -> Readings[Tensor]:
+    """Readings share one int32 array, so that they come back in one copy."""
+    floats, columns = data.view(torch.float32), data.shape[1] // 2
+    return Readings(data[:, :columns], floats[:, columns:-1], floats[:, -1])
+
+
+class Sampler:
+    def __init__(
+        self,
+        ops: Ops,
+        vocabulary: Vocabulary,
+        slots: int,
+        max_length: int,
+        max_rows: int,
+        max_top: int = MAX_LOGPROBS,
+    ) -> None:
+        self._ops = ops
+        self._vocabulary = vocabulary
+        self.history = History(
+            tokens=ops.zeros((slots, max_length), torch.int32),
+            last_draw=ops.zeros((slots,), torch.int32),
+            bias=ops.zeros((slots, vocabulary.size), torch.float32),
+            marks=ops.zeros((slots, vocabulary.size), torch.int32),
+            committed=ops.zeros((slots,), torch.int32),
+            context=ops.zeros((slots,), torch.int64),
+            top_p=ops.zeros((slots,), torch.float32),
+        )
+        # Settings are edited on the host, a row of this table for each, and uploaded together.
+        self._host_table = np.zeros((len(DTYPES), slots + slots % 2), np.int64)
+        self._table = ops.zeros(self._host_table.shape, torch.int64)
+        self._host = Settings._make(map(np.ndarray.view, self._host_table, DTYPES))
+        kinds = (torch.from_numpy(column).dtype for column in self._host)
+        self._settings = Settings._make(map(Tensor.view, self._table, kinds))
+        self._edited = False
+        self._rows = ops.zeros((4, max_rows + -max_rows % 4), torch.int32)
+        self._mask = ops.zeros((max_rows, -(-vocabulary.size // 32)), torch.int32)
+        self._out = ops.zeros((max_rows, 2 * (1 + max_top) + 1), torch.int32)
+
+    def admit(self, slot: int, sampling: Sampling, tokens: Sequence[int], prompt_length: int) -> None:
+        """Give a slot to a sequence: a new one, a fork, or one that resumes after preemption.
+
+        Everything is rebuilt from `tokens`, so nothing of the slot's last owner remains.
+        """
+        size, history = self._vocabulary.size, self.history
+        settings = slot_settings(sampling, prompt_length, size)
+        for column, value in zip(self._host, settings, strict=True):
+            column[slot] = value
+        self._edited = True
+        self._upload(np.array(tokens, np.int32), history.tokens[slot, : len(tokens)])
+        history.committed[slot].zero_()
+        if settings.biased:
+            self._upload(bias_row(sampling, size), history.bias[slot])
+        if sampling.min_tokens:
+            self._upload(marks_row(sampling, self._vocabulary.eos_ids, size), history.marks[slot])
+        elif settings.marked:
+            history.marks[slot].zero_()
+
+    def load(
+        self, slots: Ints, positions: Ints, settled: Ints, masks: dict[int, Ints] | None = None
+    ) -> bool:
+        """Describe the next rows, and return `run`'s argument `staged`.
+
+        A slot's rows are adjacent and in order. `settled` is how many of its tokens will never be
+        taken back; any after those are guesses. `masks` gives rows a bit for each allowed token.
+        """
+        if self._edited:
+            self._upload(self._host_table, self._table)
+            self._edited = False
+        rows = np.zeros(self._rows.shape, np.int32)
+        rows[0] = NO_SLOT
+        leads = np.diff(slots, prepend=NO_SLOT) != 0
+        rows[:3, : len(slots)] = slots, positions, np.minimum(settled, positions + 1) * leads
+        for row, mask in (masks or {}).items():
+            rows[3, row] = 1
+            self._upload(mask, self._mask[row])
+        self._upload(rows, self._rows)
+        return bool(self._host.staged[slots].any())
+
+    def run(self, logits: Tensor, staged: bool) -> None:
+        """Read the loaded rows. Any further rows of `logits` are padding."""
+        count = len(logits)
+        rows = Rows._make([*self._rows[:, :count], self._mask[:count]])
+        out, drawable = _views(self._out), self._vocabulary.drawable
+        self._ops.read(logits, self._settings, self.history, rows, out, drawable, staged)
+
+    def fetch(self, slots: Ints) -> Fetched:
+        data = self._out[: len(slots)].to("cpu", non_blocking=True, copy=True)
+        return Fetched(data, self._host.logprobs[slots])
+
+    def _upload(self, source: NDArray[Any], target: Tensor) -> None:
+        self._ops.upload(torch.from_numpy(source), target)
