@@ -14,6 +14,7 @@ from torch import Tensor
 
 from .batch import NO_SLOT, PENDING, SCRATCH_BLOCK, Batch, BatchFormat, Ints, Packed, Spans, Tiling
 from .constants import BLOCK, NUMERICS_VERSION
+from .cpu.threads import start_threads
 from .errors import StartupError
 from .folders import cache_folder
 from .slots import BAD_LOGITS, ENDS, NO_TOKEN, NOTHING_ALLOWED, History, Readings, Rows, Settings
@@ -141,6 +142,7 @@ def open_ops(
         from .gpu.backend import GpuOps
 
         return GpuOps(device, dtype, heads, deterministic)
+    count = start_threads(threads)
     from .cpu.backend import CpuOps
 
-    return CpuOps(heads, deterministic, threads)
+    return CpuOps(heads, deterministic, count)

@@ -16,7 +16,6 @@ from ..slots import History, Readings, Rows, Settings
 from ..tensors import Cache, HeadNorms, Heads, Matrix, round_up
 from . import attention, layers, matmul, sampling
 from .history import exchange_tokens
-from .jit import reserve_threads
 
 _TILE_ROWS = 48  # (token, head) pairs in an attention tile
 _NO_ROWS = np.empty((0, 0), np.float32)
@@ -24,13 +23,13 @@ _NO_NORM = np.empty(0, np.float32)
 
 
 class CpuOps:
-    def __init__(self, heads: Heads, deterministic: bool, threads: int | None) -> None:
+    def __init__(self, heads: Heads, deterministic: bool, threads: int) -> None:
         self.device = torch.device("cpu")
         self.tiling = Tiling(whole_tokens=max(1, _TILE_ROWS // heads.group))
         self._heads = heads
         self._value_width = round_up(heads.width, matmul.PANEL)
         self._deterministic = deterministic
-        self._threads = reserve_threads(threads)
+        self._threads = threads
         self.activate()
 
     @property

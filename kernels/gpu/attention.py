@@ -34,13 +34,13 @@ _MAX_PROGRAMS = 65535  # along a grid's second axis
 
 
 @triton.jit
-def _empty(ROWS: tl.constexpr, LANES: tl.constexpr) -> State:
+def _empty(ROWS: tl.constexpr, LANES: tl.constexpr) -> "State":
     top = tl.full((ROWS,), NO_SCORE, tl.float32)
     return top, tl.zeros((ROWS,), tl.float32), tl.zeros((ROWS, LANES), tl.float32)
 
 
 @triton.jit
-def _merge(state: State, part: State) -> State:
+def _merge(state: "State", part: "State") -> "State":
     top = tl.maximum(state[0], part[0])
     old, new = tl.exp2(state[0] - top), tl.exp2(part[0] - top)
     return top, fma(state[1], old, part[1] * new), fma(state[2], old[:, None], part[2] * new[:, None])
@@ -48,7 +48,7 @@ def _merge(state: State, part: State) -> State:
 
 @triton.jit
 def _absorb(
-    state: State,
+    state: "State",
     queries: tl.tensor,
     keys: tl.tensor,
     values: tl.tensor,
@@ -56,7 +56,7 @@ def _absorb(
     position: tl.tensor,
     offsets: tl.tensor,
     SCALE: tl.constexpr,
-) -> State:
+) -> "State":
     """Take in the block of keys at `start`. Row i is the query at `position + offsets[i]`."""
     scores = tl.dot(queries, keys.T, input_precision="ieee")
     if start + BLOCK - 1 > position:

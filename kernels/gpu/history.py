@@ -9,6 +9,7 @@ from .. import slots
 from ..batch import Batch
 from ..slots import History, Rows, Settings
 from .arithmetic import mix
+from .launch import EXACT
 
 NO_SLOT = tl.constexpr(batches.NO_SLOT)
 PENDING = tl.constexpr(batches.PENDING)
@@ -41,13 +42,14 @@ def exchange_tokens(history: History[Tensor], batch: Batch) -> Tensor:
     _exchange_tokens[(triton.cdiv(size, _PIECE.value),)](
         *(history.tokens, history.last_draw, batch.tokens, batch.slots, batch.positions),
         *(out, size, history.tokens.shape[1]),
+        **EXACT,
     )
     return out
 
 
 @triton.jit
 def context_at(
-    history: History[tl.tensor], known: tl.tensor, slot: tl.tensor, length: tl.tensor
+    history: "History[tl.tensor]", known: tl.tensor, slot: tl.tensor, length: tl.tensor
 ) -> tl.tensor:
     """The hash of the slot's first `length` tokens, once the step's commit has run."""
     context = tl.load(history.context + slot)
@@ -58,8 +60,8 @@ def context_at(
 
 @triton.jit
 def top_p_at(
-    settings: Settings[tl.tensor],
-    history: History[tl.tensor],
+    settings: "Settings[tl.tensor]",
+    history: "History[tl.tensor]",
     known: tl.tensor,
     slot: tl.tensor,
     length: tl.tensor,
@@ -77,9 +79,9 @@ def top_p_at(
 
 @triton.jit(do_not_specialize=["max_length"])
 def commit(
-    settings: Settings[tl.tensor],
-    history: History[tl.tensor],
-    rows: Rows[tl.tensor],
+    settings: "Settings[tl.tensor]",
+    history: "History[tl.tensor]",
+    rows: "Rows[tl.tensor]",
     max_length: tl.tensor,
     VOCABULARY: tl.constexpr,
 ) -> None:

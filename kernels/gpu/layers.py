@@ -36,7 +36,8 @@ def embed(table: Tensor, tokens: Tensor) -> Tensor:
     rows, width = len(tokens), table.shape[1]
     out = new_rows(table, rows, width)
     assert table.stride(0) == out.stride(0)
-    _embed[rows, triton.cdiv(width, _PIECE)](table, tokens, out, width, out.stride(0), _PIECE)
+    grid = rows, triton.cdiv(width, _PIECE)
+    _embed[grid](table, tokens, out, width, out.stride(0), _PIECE, **EXACT)
     return out
 
 

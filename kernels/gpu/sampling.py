@@ -48,7 +48,7 @@ SCORE_LIMIT = tl.constexpr(constants.SCORE_LIMIT)
 def _penalise(
     scores: tl.tensor,
     marks: tl.tensor,
-    settings: Settings[tl.tensor],
+    settings: "Settings[tl.tensor]",
     slot: tl.tensor,
     length: tl.tensor,
 ) -> tl.tensor:
@@ -66,9 +66,9 @@ def _penalise(
 def _adjust(
     scores: tl.tensor,
     tokens: tl.tensor,
-    settings: Settings[tl.tensor],
-    history: History[tl.tensor],
-    rows: Rows[tl.tensor],
+    settings: "Settings[tl.tensor]",
+    history: "History[tl.tensor]",
+    rows: "Rows[tl.tensor]",
     known: tl.tensor,
     row: tl.tensor,
     VOCABULARY: tl.constexpr,
@@ -93,8 +93,8 @@ def _adjust(
 def _winner(
     scores: tl.tensor,
     chunk: tl.tensor,
-    settings: Settings[tl.tensor],
-    history: History[tl.tensor],
+    settings: "Settings[tl.tensor]",
+    history: "History[tl.tensor]",
     known: tl.tensor,
     slot: tl.tensor,
     length: tl.tensor,
@@ -121,11 +121,11 @@ def _mass(scores: tl.tensor, peak: tl.tensor, coldness: tl.tensor) -> tl.tensor:
 @triton.jit(do_not_specialize=["max_length", "drawable"])
 def _scan(
     logits: tl.tensor,
-    settings: Settings[tl.tensor],
-    history: History[tl.tensor],
-    rows: Rows[tl.tensor],
-    summary: Summary[tl.tensor],
-    stage: Stage[tl.tensor],
+    settings: "Settings[tl.tensor]",
+    history: "History[tl.tensor]",
+    rows: "Rows[tl.tensor]",
+    summary: "Summary[tl.tensor]",
+    stage: "Stage[tl.tensor]",
     stride: tl.tensor,
     max_length: tl.tensor,
     drawable: tl.tensor,
@@ -158,11 +158,11 @@ def _scan(
 
 @triton.jit(do_not_specialize=["max_length"])
 def _draw_staged(
-    settings: Settings[tl.tensor],
-    history: History[tl.tensor],
-    rows: Rows[tl.tensor],
-    summary: Summary[tl.tensor],
-    stage: Stage[tl.tensor],
+    settings: "Settings[tl.tensor]",
+    history: "History[tl.tensor]",
+    rows: "Rows[tl.tensor]",
+    summary: "Summary[tl.tensor]",
+    stage: "Stage[tl.tensor]",
     max_length: tl.tensor,
 ) -> None:
     chunk, row = tl.program_id(0), tl.program_id(1).to(tl.int64)
@@ -220,12 +220,12 @@ def _report(
 @triton.jit(do_not_specialize=["max_length"])
 def _finish(
     logits: tl.tensor,
-    settings: Settings[tl.tensor],
-    history: History[tl.tensor],
-    rows: Rows[tl.tensor],
-    summary: Summary[tl.tensor],
-    stage: Stage[tl.tensor],
-    out: Readings[tl.tensor],
+    settings: "Settings[tl.tensor]",
+    history: "History[tl.tensor]",
+    rows: "Rows[tl.tensor]",
+    summary: "Summary[tl.tensor]",
+    stage: "Stage[tl.tensor]",
+    out: "Readings[tl.tensor]",
     stride: tl.tensor,
     out_stride: tl.tensor,
     max_length: tl.tensor,

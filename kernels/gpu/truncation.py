@@ -33,7 +33,7 @@ _FEW = tl.constexpr(128)  # candidates that are simply compared with one another
 
 
 @triton.jit
-def staged_slot(settings: Settings[tl.tensor], rows: Rows[tl.tensor], row: tl.tensor) -> tl.tensor:
+def staged_slot(settings: "Settings[tl.tensor]", rows: "Rows[tl.tensor]", row: tl.tensor) -> tl.tensor:
     """The row's slot if it draws from a stage, and otherwise NO_SLOT."""
     slot = tl.load(rows.slot + row).to(tl.int64)
     staged = tl.load(settings.staged + slot, slot != NO_SLOT, 0) != 0
@@ -55,10 +55,10 @@ def _under_kth(peaks: tl.tensor, k: tl.tensor) -> tl.tensor:
 
 @triton.jit(do_not_specialize=["max_length"])
 def bound(
-    settings: Settings[tl.tensor],
-    history: History[tl.tensor],
-    rows: Rows[tl.tensor],
-    stage: Stage[tl.tensor],
+    settings: "Settings[tl.tensor]",
+    history: "History[tl.tensor]",
+    rows: "Rows[tl.tensor]",
+    stage: "Stage[tl.tensor]",
     max_length: tl.tensor,
     GROUPS: tl.constexpr,
     LANES: tl.constexpr,
@@ -91,12 +91,12 @@ def bound(
 
 
 @triton.jit
-def chunk_peak(stage: Stage[tl.tensor], at: tl.tensor) -> tl.tensor:
+def chunk_peak(stage: "Stage[tl.tensor]", at: tl.tensor) -> tl.tensor:
     return tl.max(tl.load(stage.group_peaks + at * (CHUNK // GROUP) + tl.arange(0, CHUNK // GROUP)))
 
 
 @triton.jit
-def sift(settings: Settings[tl.tensor], rows: Rows[tl.tensor], stage: Stage[tl.tensor]) -> None:
+def sift(settings: "Settings[tl.tensor]", rows: "Rows[tl.tensor]", stage: "Stage[tl.tensor]") -> None:
     chunk, row = tl.program_id(0), tl.program_id(1).to(tl.int64)
     slot = staged_slot(settings, rows, row)
     if slot != NO_SLOT:
@@ -179,9 +179,9 @@ def _boundary(
 
 @triton.jit
 def cut(
-    settings: Settings[tl.tensor],
-    rows: Rows[tl.tensor],
-    stage: Stage[tl.tensor],
+    settings: "Settings[tl.tensor]",
+    rows: "Rows[tl.tensor]",
+    stage: "Stage[tl.tensor]",
     WIDTH: tl.constexpr,
     PIECE: tl.constexpr,
 ) -> None:

@@ -1,0 +1,208 @@
+"""The central test: a reply is the same bits alone and under every disturbance.
+
+Each test also checks that its disturbance really happened.
+"""
+
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+import traffic
+from isotoken import LLM, SamplingParams
+from isotoken.engine.schedule.padding import Ladder
+from models import TINY_LENGTH, random_tokens
+from traffic import alone, among, crowd, generate, probes, promised, record_steps
+
+LLAMA_8B_LAYER = {
+    "model_type": "llama",
+    "hidden_size": 4096,
+    "intermediate_size": 14336,
+    "num_hidden_layers": 1,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 8,
+    "vocab_size": 128256,
+    "max_position_embeddings": TINY_LENGTH,
+    "dtype": "bfloat16",
+}
+
+
+@pytest.fixture(
+    scope="module",
+    params=[
+        "cpu-llama",
+        "cpu-qwen3",
+        pytest.param("cuda-llama", marks=pytest.mark.gpu),
+        pytest.param("cuda-qwen3", marks=pytest.mark.gpu),
+        pytest.param("cuda-8b", marks=pytest.mark.gpu),
+    ],
+)
+def options(request, tmp_path_factory):
+    device, model = request.param.split("-")
+    shared = {"device": device, "kv_cache_tokens": 32768, "max_num_batched_tokens": 2048}
+    if model != "8b":
+        return {"model": str(request.getfixturevalue(f"tiny_{model}")), **shared}
+    folder = tmp_path_factory.mktemp("llama-8b-layer")
+    (folder / "config.json").write_text(json.dumps(LLAMA_8B_LAYER))
+    return {"model": str(folder), "load_format": "dummy", **shared}
+
+
+@pytest.fixture(scope="module")
+def quiet(options):
+    """An engine with no prefix cache, so that every run really computes."""
+    with LLM(**options, enable_prefix_caching=False) as llm:
+        yield llm
+
+
+@pytest.fixture(scope="module")
+def expected(quiet):
+    return alone(quiet, probes())
+
+
+@pytest.fixture
+def start(options, quiet):
+    """Starts another engine, and checks that its fingerprint is the same."""
+    started = []
+
+    def start(**changes):
+        started.append(LLM(**options | changes))
+        assert started[-1].fingerprint == quiet.fingerprint
+        return started[-1]
+
+    yield start
+    for llm in started:
+        llm.close()
+
+
+def test_under_load(quiet, expected):
+    for seed, count in enumerate([0, 3, 40, 150]):
+        before = quiet.engine.stats.steps
+        assert among(quiet, probes(), crowd(seed, count), seed) == expected
+        assert quiet.engine.stats.steps - before < 24 * len(probes())
+
+
+def test_at_every_padded_size(start, expected):
+    llm, ladder = start(enable_prefix_caching=False), Ladder(2048)
+    steps, (prompt, params) = record_steps(llm), probes()[1]
+    for size in ladder.sizes[4:]:
+        spare = size - len(prompt)
+        fillers = [
+            (random_tokens(size, length), SamplingParams(max_tokens=1))
+            for length in (spare // 2, spare - spare // 2)
+        ]
+        assert promised(generate(llm, [*fillers, (prompt, params)])[-1]) == expected[1]
+    for size in ladder.up_to(256):
+        decoders = [([5 + i], SamplingParams(max_tokens=6, ignore_eos=True)) for i in range(size - 1)]
+        assert promised(generate(llm, [*decoders, (prompt, params)])[-1]) == expected[1]
+    assert set(steps) >= set(ladder.sizes)
+
+
+@pytest.mark.parametrize("budget", [1, 7, 64, 100, 513])
+def test_for_every_chunking(start, expected, budget):
+    llm = start(max_num_batched_tokens=budget)
+    steps = record_steps(llm)
+    assert among(llm, probes(), crowd(budget, 3)) == expected
+    assert max(steps) == budget
+
+
+def test_on_prefix_cache_hits(start, expected):
+    llm = start()
+    cold, warm = generate(llm, probes()), generate(llm, probes())
+    assert [promised(result) for result in cold] == [promised(result) for result in warm] == expected
+    assert [result.usage.cached_tokens for result in cold] == [0] * 7
+    # A hit stops short of the first position to be read, which for the echo is position 0.
+    assert [result.usage.cached_tokens for result in warm] == [0, 0, 0, 64, 448, 960, 0]
+
+
+def test_on_a_prefix_that_was_cached_by_decoding(start, quiet):
+    llm, prompt = start(), random_tokens(0, 40)
+    params = SamplingParams(seed=1, max_tokens=100, ignore_eos=True, logprobs=2)
+    longer = prompt + llm.generate([prompt], params)[0].outputs[0].token_ids
+    [result] = llm.generate([longer], params)
+    assert result.usage.cached_tokens == 128
+    assert [promised(result)] == alone(quiet, [(longer, params)])
+
+
+@pytest.mark.parametrize("overlap", [False, True])
+def test_after_preemption(start, quiet, expected, overlap):
+    llm = start(kv_cache_tokens=TINY_LENGTH)
+    llm.engine.overlap = overlap
+    growers = [
+        (random_tokens(i, 60), SamplingParams(seed=i, max_tokens=150, logprobs=1, **settings))
+        for i, settings in enumerate(traffic.SETTINGS * 2)
+    ]
+    assert among(llm, growers + probes(), crowd(0, 10)) == among(quiet, growers, []) + expected
+    assert llm.engine.stats.preemptions >= 5
+    assert llm.engine.stats.used_blocks == 0
+
+
+def test_with_few_slots_and_requests_that_come_and_go(start, expected):
+    llm = start(max_num_seqs=3)
+    engine, step, aborted = llm.engine, llm.engine.step, []
+    engine.overlap = True
+
+    def step_with_a_visitor():
+        if len(aborted) < 60 and engine.stats.steps % 3 == 0:
+            [(prompt, params)] = crowd(len(aborted), 1)
+            visitor = engine.intake.request(prompt, params.per_prompt(1)[0])
+            engine.add(visitor)
+            aborted.append(visitor.id)
+            engine.abort(aborted[len(aborted) // 2])
+        return [update for update in step() if update.request_id not in aborted]
+
+    engine.step = step_with_a_visitor
+    assert among(llm, probes(), []) == expected
+    assert len(aborted) > 20
+    assert engine.stats.used_blocks == 0
+
+
+def test_for_any_number_of_threads_or_without_graphs(start, quiet, options, expected):
+    if options["device"] == "cuda":
+        llm = start(enforce_eager=True)
+        assert len(llm.engine.runner.graphs) == 0 < len(quiet.engine.runner.graphs)
+        assert among(llm, probes(), crowd(0, 20)) == expected
+        return
+    import numba
+
+    for threads in 1, 2, 3:
+        assert among(start(threads=threads), probes(), crowd(0, 20)) == expected
+        assert numba.get_num_threads() == threads
+
+
+def test_under_torchs_deterministic_algorithms(start, expected):
+    torch.use_deterministic_algorithms(True)  # which also fills new tensors with NaN
+    try:
+        assert among(start(), probes(), crowd(0, 20)) == expected
+    finally:
+        torch.use_deterministic_algorithms(False)
+
+
+def test_after_a_restart(options, quiet, expected):
+    script = (
+        "import json, sys, traffic, isotoken; llm = isotoken.LLM(**json.loads(sys.argv[1]));"
+        "print(json.dumps([llm.fingerprint, traffic.among(llm, traffic.probes(), [])]))"
+    )
+    command = [sys.executable, "-c", script, json.dumps(options)]
+    output = subprocess.check_output(command, cwd=Path(traffic.__file__).parent)
+    assert json.loads(output) == [quiet.fingerprint, expected]
+
+
+def test_echoing_generated_ids_returns_the_generated_logprobs(quiet):
+    raw = [(prompt, params) for prompt, params in probes() if params.logprobs_mode == "raw"]
+    for (prompt, _), result in zip(raw, generate(quiet, raw), strict=True):
+        choice = result.outputs[-1]
+        scoring = SamplingParams(echo=True, logprobs=3, max_tokens=0)
+        [scored] = quiet.generate([prompt + choice.token_ids], scoring)
+        assert scored.prompt_logprobs[len(prompt) :] == choice.token_logprobs
+        assert scored.prompt_top_logprobs[len(prompt) :] == choice.top_logprobs
+
+
+def test_the_same_comparison_sees_differences_without_deterministic_mode(options, quiet):
+    if options["device"] == "cuda" and "load_format" not in options:
+        pytest.skip("cuBLAS has no reason to split such narrow products")
+    with LLM(**options, deterministic=False, enable_prefix_caching=False) as llm:
+        assert llm.fingerprint != quiet.fingerprint
+        assert among(llm, probes(), crowd(0, 150)) != alone(llm, probes())

@@ -1,0 +1,63 @@
+"""The start-up check admits a kernel only if its bits match."""
+
+from dataclasses import dataclass
+
+import pytest
+import torch
+
+from harness import ops_for, rows_of
+from isotoken import StartupError
+from isotoken.kernels.ops import Heads
+
+pytest.importorskip("triton")
+from isotoken.kernels.gpu import attention, check, matmul
+
+
+def reference_product(device, dtype):
+    if device == "cuda":
+        return matmul.reference(dtype)
+    ops = ops_for("cpu")
+    return lambda x, weight: ops.linear(x.float(), ops.pack(weight.contiguous())).to(dtype)
+
+
+def split_k(x, weight):
+    """Two fp32 sums, added and then rounded: right, but in another order."""
+    half = x.shape[1] // 2
+    x, weight = x.float(), weight.float()
+    return x[:, :half] @ weight[:, :half].T + x[:, half:] @ weight[:, half:].T
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+@pytest.mark.parametrize("inputs", [64, 101, 4096])
+def test_a_planted_split_k_product_is_refused(device, dtype, inputs):
+    reference, like = reference_product(device, dtype), torch.empty(48, inputs).to(device, dtype)
+    candidates = [lambda x, weight: split_k(x, weight).to(dtype), reference]
+    results = check.admitted_products(like, [16, 32], reference, lambda size: candidates)
+    assert [(len(x), admitted) for x, admitted in results] == [(16, [reference]), (32, [reference])]
+
+
+def test_start_up_is_refused_when_no_product_matches(device):
+    reference = reference_product(device, torch.bfloat16)
+    like = torch.empty(48, 256, dtype=torch.bfloat16, device=device)
+    candidates = [lambda x, weight: split_k(x, weight).bfloat16()]
+    with pytest.raises(StartupError, match="--no-deterministic"):
+        list(check.admitted_products(like, [16], reference, lambda size: candidates))
+
+
+@pytest.mark.gpu
+def test_attention_that_sums_in_another_order_is_refused():
+    @dataclass(frozen=True)
+    class Shuffled(attention.Attention):
+        """Walks the columns of queries and keys backwards, which is the same sum reordered."""
+
+        def __call__(self, qkv, cache, batch):
+            ops, width = ops_for("cuda"), self.heads.width
+            flipped = rows_of(ops, qkv.unflatten(1, (-1, width)).flip(2).flatten(1))
+            cache = type(cache)(rows_of(ops, cache.keys.flip(1)), cache.values)
+            return super().__call__(flipped, cache, batch)
+
+    heads, like = Heads(8, 2, 128), torch.empty(1, dtype=torch.bfloat16, device="cuda")
+    reference = attention.reference(heads, like.dtype)
+    fastest = attention.candidates(heads, like.dtype)[0]
+    planted = Shuffled(heads, fastest.whole, fastest.split)
+    assert check.admitted_attention(reference, [planted, fastest], like) is fastest

@@ -1,0 +1,73 @@
+"""The model's kernels are right, and give a row the same bits whatever comes with it."""
+
+import math
+from fractions import Fraction
+
+import numpy as np
+import pytest
+import torch
+
+from harness import noise, ops_for, rows_of, same_bits
+from kernel_checks import AttentionCase, assert_close, check_norm_and_gate, check_product
+
+
+@pytest.fixture(params=[torch.bfloat16, torch.float16, torch.float32], ids=str)
+def dtype(request):
+    return request.param
+
+
+@pytest.fixture
+def ops(device, dtype):
+    ops = ops_for(device, dtype)
+    ops.choose_kernels([], done=lambda: None)
+    return ops
+
+
+def test_a_product_is_right_and_the_same_at_every_batch_size(ops, dtype):
+    for x, weight, whole in check_product(ops, dtype):
+        for count in 1, 2, 3, 5, 6, 7, 13, 97:
+            assert same_bits(ops.linear(rows_of(ops, x[3 : 3 + count]), weight), whole[3 : 3 + count])
+
+
+def test_a_cpu_product_is_one_chain_of_fused_multiply_adds():
+    def rounded(value):  # to fp32, ties to even, in exact arithmetic
+        unit = Fraction(2) ** (math.frexp(value)[1] - 24)
+        return round(value / unit) * unit
+
+    ops, x, weight = ops_for("cpu"), noise(0, 2, 300), noise(1, 5, 300).bfloat16()
+    actual = ops.linear(x, ops.pack(weight))
+    for row, column in np.ndindex(2, 5):
+        total = Fraction(0)
+        for a, b in zip(x[row].tolist(), weight[column].tolist(), strict=True):
+            total = rounded(Fraction(a) * Fraction(b) + total)
+        assert actual[row, column].item() == total
+
+
+def test_norm_and_gate_are_right(ops, dtype):
+    check_norm_and_gate(ops, dtype)
+
+
+def test_attention_is_right_and_the_same_for_every_chunking(ops, dtype):
+    case = AttentionCase(ops, dtype)
+    whole = case.run([(0, 600)])
+    assert_close(whole, case.expected())
+    for chunk in 1, 2, 5, 63, 64, 65, 511:
+        spans = [(start, min(chunk, 600 - start)) for start in range(0, 600, chunk)]
+        assert same_bits(case.run(spans, padding=chunk % 7), whole), chunk
+
+
+@pytest.mark.parametrize("stale", [float("nan"), float("inf"), 3e38, 6e4])
+def test_what_a_block_held_before_cannot_reach_its_next_owner(ops, dtype, stale):
+    case = AttentionCase(ops, dtype, length=200)
+    clean = case.run([(0, 70)])
+    case.run([(0, 200)], source=torch.full_like(case.qkv, 1).float().mul(stale).to(case.qkv.dtype))
+    assert same_bits(case.run([(0, 69), (69, 1)]), clean)
+
+
+def test_a_nan_value_reaches_the_queries_that_see_it_and_no_others(ops, dtype):
+    case = AttentionCase(ops, dtype, length=100)
+    clean = case.run([(0, 100)])
+    case.qkv[40, -1] = float("nan")
+    out = case.run([(0, 100)])
+    assert same_bits(out[:40], clean[:40])
+    assert out[40:].isnan().any(dim=1).all()

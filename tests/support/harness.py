@@ -1,0 +1,86 @@
+"""Drive kernels and the sampler directly, on any backend."""
+
+import numpy as np
+import torch
+
+from isotoken import SamplingParams
+from isotoken.kernels.ops import BLOCK, BatchFormat, Heads, Spans, open_ops
+from isotoken.sampler.sampler import Sampler, Vocabulary
+
+SOME_HEADS = Heads(query=6, kv=2, width=24)
+
+
+def ints(values):
+    return np.array(values, np.int32)
+
+
+def ops_for(device, dtype=None, heads=SOME_HEADS):
+    """The device "triton" is the GPU backend on host tensors: for the interpreter or compiler."""
+    if device == "cpu":
+        return open_ops(torch.device("cpu"), torch.float32, heads)
+    if device == "cuda":
+        return open_ops(torch.device("cuda", 0), dtype or torch.bfloat16, heads)
+    from isotoken.kernels.gpu.backend import GpuOps
+
+    class HostTritonOps(GpuOps):
+        def upload(self, source, target):
+            target.copy_(source)
+
+    return HostTritonOps(torch.device("cpu"), dtype or torch.float32, heads, deterministic=True)
+
+
+def noise(seed, *shape):
+    return torch.randn(shape, generator=torch.Generator().manual_seed(seed))
+
+
+def rows_of(ops, x):
+    """`x` as the backend's activations."""
+    return ops.new_rows(*x.shape).copy_(x)
+
+
+def same_bits(a, b):
+    return torch.equal(a.float().cpu().view(torch.int32), b.float().cpu().view(torch.int32))
+
+
+def batch_of(ops, spans, table, size=None):
+    """A batch of (start, count) spans of one sequence, whose blocks are `table`."""
+    starts, counts = map(ints, zip(*spans, strict=True))
+    blocks = [block for start, count in spans for block in table[: -(-(start + count) // BLOCK)]]
+    size = size or int(counts.sum())
+    described = Spans(0 * starts, starts, counts, np.zeros(counts.sum(), np.int32), ints(blocks))
+    layout = BatchFormat(ops.tiling, len(spans), len(table) * BLOCK)
+    return layout.view(torch.from_numpy(layout.pack(described, size).data).to(ops.device), size)
+
+
+def sampling(**fields):
+    return SamplingParams(**{"seed": 0, **fields}).per_prompt(1)[0]
+
+
+class Bench:
+    """A sampler with a slot for each case. A case is (sampling, tokens, prompt length)."""
+
+    def __init__(self, ops, vocabulary, slots=16, drawable=None, eos_ids=(2,), max_length=700):
+        self.ops = ops
+        described = Vocabulary(vocabulary, drawable or vocabulary, eos_ids)
+        self.sampler = Sampler(ops, described, slots, max_length, max_rows=slots)
+
+    def read(self, logits, cases, masks=None):
+        """Each case's reading at its last position."""
+        for slot, (settings, tokens, prompt_length) in enumerate(cases):
+            self.sampler.admit(slot, settings, tokens, prompt_length)
+        lengths = ints([len(tokens) for _, tokens, _ in cases])
+        return self.read_rows(logits, ints(range(len(cases))), lengths - 1, lengths, masks)
+
+    def read_rows(self, logits, slots, positions, settled, masks=None):
+        staged = self.sampler.load(ints(slots), ints(positions), ints(settled), masks)
+        self.sampler.run(logits.to(self.ops.device).contiguous(), staged)
+        fetched = self.sampler.fetch(ints(slots))
+        if self.ops.device.type == "cuda":
+            torch.cuda.synchronize()
+        return fetched.readings()
+
+
+def mask_of(allowed, vocabulary):
+    bits = np.zeros(-(-vocabulary // 32) * 32, np.uint8)
+    bits[list(allowed)] = 1
+    return np.packbits(bits, bitorder="little").view(np.int32)

@@ -1,0 +1,80 @@
+"""Each kernel against a float64 formula, at widths that are no multiple of any tile.
+
+The same checks run on the CPU, on a GPU and under Triton's interpreter.
+"""
+
+import torch
+
+from harness import SOME_HEADS, batch_of, noise, rows_of, same_bits
+from isotoken.kernels.ops import HeadNorms
+
+TABLE = [7, 3, 9, 1, 12, 5, 2, 11, 4, 10]  # ten blocks, so two segments
+
+
+def assert_close(actual, expected):
+    tolerance = {torch.float32: 2e-6, torch.float16: 2e-3, torch.bfloat16: 1e-2}[actual.dtype]
+    assert (actual.double().cpu() - expected).norm() <= tolerance * expected.norm()
+
+
+def exact(x):
+    return x.double().cpu()
+
+
+def check_product(ops, dtype):
+    for outputs, inputs in (250, 100), (33, 7), (64, 531):
+        weight, x = noise(1, outputs, inputs).to(dtype), rows_of(ops, noise(2, 103, inputs))
+        packed = ops.pack(weight)
+        whole = ops.linear(x, packed)
+        assert_close(whole, exact(x) @ exact(weight).T)
+        tokens = torch.tensor([outputs - 1, 0, 17], dtype=torch.int32, device=ops.device)
+        assert same_bits(ops.embed(packed, tokens), weight[tokens.cpu()])
+        yield x, packed, whole
+
+
+def check_norm_and_gate(ops, dtype):
+    residual, update = rows_of(ops, noise(1, 9, 1100)), rows_of(ops, noise(2, 9, 1100))
+    gain, total = ops.pack_vector(noise(3, 1100).to(dtype)), exact(residual) + exact(update)
+    normed = ops.norm(residual, update, gain, 0.5)
+    assert_close(residual, total)
+    assert_close(normed, total / (total.square().mean(1, keepdim=True) + 0.5).sqrt() * exact(gain))
+    assert same_bits(ops.norm(rows_of(ops, residual[4:5]), None, gain, 0.5), normed[4:5])
+    x = rows_of(ops, noise(4, 9, 2 * 1031) * 8)
+    gates, values = exact(x).chunk(2, dim=1)
+    assert_close(ops.gate(x), torch.nn.functional.silu(gates) * values)
+
+
+class AttentionCase:
+    def __init__(self, ops, dtype, length=600, heads=SOME_HEADS):
+        self.ops, self.heads = ops, heads
+        self.qkv = rows_of(ops, noise(1, length, (heads.query + 2 * heads.kv) * heads.width))
+        turns = noise(2, length, heads.width // 2)
+        self.angles = torch.cat([turns.cos(), turns.sin()], dim=1).to(ops.device)
+        gains = [ops.pack_vector((1 + noise(i, heads.width) / 4).to(dtype)) for i in (3, 4)]
+        self.norms = HeadNorms(*gains, eps=0.1)
+        self.cache = ops.new_cache(max(TABLE) + 1)
+
+    def run(self, spans, source=None, padding=0):
+        rows = [row for start, count in spans for row in range(start, start + count)]
+        qkv = rows_of(self.ops, (self.qkv if source is None else source)[rows + [0] * padding])
+        batch = batch_of(self.ops, spans, TABLE, len(qkv))
+        self.ops.rope_and_cache(qkv, self.angles, self.norms, self.cache, batch)
+        return self.ops.attend(qkv, self.cache, batch)[: len(rows)]
+
+    def expected(self):
+        heads, (cos, sin) = self.heads, exact(self.angles)[:, None].chunk(2, dim=2)
+
+        def turned(x, gain):
+            x = x / (x.square().mean(2, keepdim=True) + self.norms.eps).sqrt() * exact(gain)
+            a, b = x.chunk(2, dim=2)
+            return torch.cat([a * cos - b * sin, b * cos + a * sin], dim=2).transpose(0, 1)
+
+        split = exact(self.qkv).unflatten(1, (-1, heads.width))
+        q, k, v = split.split([heads.query, heads.kv, heads.kv], dim=1)
+        out = torch.nn.functional.scaled_dot_product_attention(
+            turned(q, self.norms.query),
+            turned(k, self.norms.key),
+            v.transpose(0, 1),
+            is_causal=True,
+            enable_gqa=True,
+        )
+        return out.transpose(0, 1).flatten(1)

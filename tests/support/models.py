@@ -1,0 +1,100 @@
+"""Small checkpoints, written by transformers.
+
+`python models.py FOLDER` writes the cut SmolLM2. On a machine without the Hub, point
+ISOTOKEN_TEST_CUT_MODEL at a copy of that folder.
+"""
+
+import json
+import random
+import sys
+
+import torch
+from tokenizers import Tokenizer, decoders, pre_tokenizers, trainers
+from tokenizers.models import BPE
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, PreTrainedTokenizerFast
+
+SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
+CUT_LAYERS, CUT_VOCABULARY = 4, 8192
+TINY_LENGTH = 1280  # more than two segments
+
+PROSE = (
+    "The kettle stood on the stove all morning. When the water boiled, she warmed the pot, counted "
+    "three spoons of tea into it, and set out the cups. Outside, a boat moved slowly up the river "
+    "towards the old stone bridge, where two children were waiting to wave at it. "
+)
+
+# No width is a multiple of a tile, and the heads come in groups of three and of two.
+_TINY = {
+    "llama": {
+        "hidden_size": 102,
+        "intermediate_size": 170,
+        "num_attention_heads": 6,
+        "num_key_value_heads": 2,
+        "head_dim": 24,
+        "tie_word_embeddings": False,
+    },
+    "qwen3": {
+        "hidden_size": 72,
+        "intermediate_size": 131,
+        "num_attention_heads": 4,
+        "num_key_value_heads": 2,
+        "head_dim": 40,
+        "tie_word_embeddings": True,
+    },
+}
+
+
+def byte_level_tokenizer():
+    tokenizer = Tokenizer(BPE())
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = decoders.ByteLevel()
+    trainer = trainers.BpeTrainer(
+        vocab_size=330,
+        special_tokens=["<pad>", "<s>", "</s>"],
+        initial_alphabet=pre_tokenizers.ByteLevel.alphabet(),
+        show_progress=False,
+    )
+    tokenizer.train_from_iterator([PROSE], trainer)
+    return PreTrainedTokenizerFast(tokenizer_object=tokenizer, eos_token="</s>", pad_token="<pad>")
+
+
+def write_tiny(folder, family, dtype=torch.bfloat16, shard="1GB", **changes):
+    """Two layers, with weights large enough that every feature shows in the logprobs."""
+    shared = {"num_hidden_layers": 2, "vocab_size": 333, "max_position_embeddings": TINY_LENGTH}
+    tokens = {"bos_token_id": 1, "eos_token_id": 2}
+    config = AutoConfig.for_model(family, **{**shared, **tokens, **_TINY[family], **changes})
+    model, generator = AutoModelForCausalLM.from_config(config), torch.Generator().manual_seed(0)
+    for weight in model.parameters():
+        mean, deviation = (1, 0.3) if weight.dim() == 1 else (0, 1.5 / weight.shape[1] ** 0.5)
+        weight.data.normal_(mean, deviation, generator=generator)
+    model.to(dtype).save_pretrained(folder, max_shard_size=shard)
+    byte_level_tokenizer().save_pretrained(folder)
+    return folder
+
+
+def write_cut_smollm2(folder):
+    """SmolLM2's first layers and commonest tokens, with some prose in those tokens."""
+    model = AutoModelForCausalLM.from_pretrained(SMOLLM2, num_hidden_layers=CUT_LAYERS)
+    model.resize_token_embeddings(CUT_VOCABULARY)
+    model.save_pretrained(folder)
+    tokens = AutoTokenizer.from_pretrained(SMOLLM2).encode(PROSE * 12)
+    with open(f"{folder}/prose.json", "w") as file:
+        json.dump([token for token in tokens if token < CUT_VOCABULARY], file)
+    return folder
+
+
+def random_tokens(seed, count, vocabulary=330):
+    draw = random.Random(seed)
+    return [draw.randrange(3, vocabulary) for _ in range(count)]
+
+
+def reference_logprobs(model, tokens, dtype=torch.float32, device="cpu"):
+    """transformers' log-softmax after each token."""
+    loaded = AutoModelForCausalLM.from_pretrained(model, dtype=dtype, use_kernels=False).to(device)
+    with torch.no_grad():
+        logits = loaded(torch.tensor([tokens], device=device)).logits[0]
+    return logits.double().log_softmax(-1).cpu()
+
+
+if __name__ == "__main__":
+    write_cut_smollm2(sys.argv[1])
