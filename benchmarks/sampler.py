@@ -27,10 +27,10 @@ def step(setting: str, rows: int) -> Callable[[], None]:
     for slot, sampling in enumerate(params.per_prompt(rows)):
         sampler.admit(slot, sampling, random.Random(slot).choices(range(VOCABULARY), k=length), PROMPT)
     lengths = np.full(rows, length, np.int32)
-    staged = sampler.load(np.arange(rows, dtype=np.int32), lengths - 1, lengths)
+    plain = sampler.load(np.arange(rows, dtype=np.int32), lengths - 1, lengths)
     torch.manual_seed(0)
     logits = (torch.randn(rows, VOCABULARY, device="cuda") * 3).bfloat16()
-    return partial(sampler.run, logits, staged)
+    return partial(sampler.run, logits, plain)
 
 
 def main() -> None:

@@ -122,11 +122,12 @@ class Ops(Protocol):
         rows: Rows[Tensor],
         out: Readings[Tensor],
         drawable: int,
-        staged: bool,
+        plain: bool,
     ) -> None:
         """Commit settled tokens, then draw or score each row, with the same bits on any device.
 
-        Only ids below `drawable` can be drawn. `staged` may be false if no row's slot is staged.
+        Only ids below `drawable` can be drawn. `plain` promises that no row is staged, marked,
+        biased or masked, which saves time and changes no bit.
         """
 
 

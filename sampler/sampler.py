@@ -104,7 +104,7 @@ class Sampler:
     def load(
         self, slots: Ints, positions: Ints, settled: Ints, masks: dict[int, Ints] | None = None
     ) -> bool:
-        """Describe the next rows, and return `run`'s argument `staged`.
+        """Describe the next rows, and return `run`'s argument `plain`.
 
         A slot's rows are adjacent and in order. `settled` is how many of its tokens will never be
         taken back; any after those are guesses. `masks` gives rows a bit for each allowed token.
@@ -120,14 +120,15 @@ class Sampler:
             rows[3, row] = 1
             self._upload(mask, self._mask[row])
         self._upload(rows, self._rows)
-        return bool(self._host.staged[slots].any())
+        host = self._host
+        return not (masks or (host.staged | host.marked | host.biased)[slots].any())
 
-    def run(self, logits: Tensor, staged: bool) -> None:
+    def run(self, logits: Tensor, plain: bool) -> None:
         """Read the loaded rows. Any further rows of `logits` are padding."""
         count = len(logits)
         rows = Rows._make([*self._rows[:, :count], self._mask[:count]])
         out, drawable = _views(self._out), self._vocabulary.drawable
-        self._ops.read(logits, self._settings, self.history, rows, out, drawable, staged)
+        self._ops.read(logits, self._settings, self.history, rows, out, drawable, plain)
 
     def fetch(self, slots: Ints) -> Fetched:
         data = self._out[: len(slots)].to("cpu", non_blocking=True, copy=True)

@@ -93,7 +93,7 @@ class Runner:
         self._trunk(size, has_whole=True)
         nothing = np.zeros(0, np.int32)
         self.sampler.load(nothing, nothing, nothing)
-        self._head(min(size, self._max_rows), staged=True)
+        self._head(min(size, self._max_rows), plain=False)
 
     def graph_calls(self) -> list[tuple[Hashable, Callable[[], None]]]:
         """Every call that a padded step can make, largest first."""
@@ -105,7 +105,7 @@ class Runner:
             if has_whole or self._format.can_lack_whole(size)
         ]
         sizes = reversed(self._ladder.up_to(self._max_rows))
-        return trunks + [self._head_call(size, staged) for size in sizes for staged in (True, False)]
+        return trunks + [self._head_call(size, plain) for size in sizes for plain in (False, True)]
 
     def launch(self, spans: list[Span]) -> Launched:
         gathered = _gather(spans)
@@ -126,24 +126,24 @@ class Runner:
 
     def _read(self, rows: Ints, slots: Ints, positions: Ints) -> Fetched:
         self._upload(rows, self._rows)
-        staged = self.sampler.load(slots, positions, settled=positions + 1)
-        self.graphs.run(*self._head_call(self._pad(len(rows)), staged))
+        plain = self.sampler.load(slots, positions, settled=positions + 1)
+        self.graphs.run(*self._head_call(self._pad(len(rows)), plain))
         return self.sampler.fetch(slots)
 
     def _trunk_call(self, size: int, has_whole: bool) -> tuple[Hashable, Callable[[], None]]:
         return ("trunk", size, has_whole), partial(self._trunk, size, has_whole)
 
-    def _head_call(self, size: int, staged: bool) -> tuple[Hashable, Callable[[], None]]:
-        return ("head", size, staged), partial(self._head, size, staged)
+    def _head_call(self, size: int, plain: bool) -> tuple[Hashable, Callable[[], None]]:
+        return ("head", size, plain), partial(self._head, size, plain)
 
     def _trunk(self, size: int, has_whole: bool) -> None:
         batch = self._format.view(self._batch, size, has_whole)
         tokens = self._ops.exchange_tokens(self.sampler.history, batch)
         self._hidden[:size].copy_(self._decoder.forward(tokens, batch, self._caches))
 
-    def _head(self, size: int, staged: bool) -> None:
+    def _head(self, size: int, plain: bool) -> None:
         hidden = self._ops.take_rows(self._hidden, self._rows[:size])
-        self.sampler.run(self._decoder.logits(hidden), staged)
+        self.sampler.run(self._decoder.logits(hidden), plain)
 
     def _pad(self, rows: int) -> int:
         return self._ladder.pad(rows) if self._ladder else rows

@@ -141,7 +141,7 @@ class CpuOps:
         rows: Rows[Tensor],
         out: Readings[Tensor],
         drawable: int,
-        staged: bool,
+        plain: bool,
     ) -> None:
         sampling.read(
             logits.float().contiguous().numpy(),

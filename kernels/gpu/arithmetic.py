@@ -87,6 +87,22 @@ def mix(position: tl.tensor, token: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def philox(
+    seed: tl.tensor, counter: tl.tensor, context: tl.tensor
+) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
+    """The words of `tl.philox`, with one wide multiplication where that has two narrow ones."""
+    c0, c1 = counter.to(tl.uint32), tl.zeros(counter.shape, tl.uint32)
+    c2, c3 = c1 + context.to(tl.uint32), c1 + (context >> 32).to(tl.uint32)
+    k0, k1 = seed.to(tl.uint32), (seed >> 32).to(tl.uint32)
+    for _ in tl.static_range(10):
+        a, b = c0.to(tl.uint64) * 0xD2511F53, c2.to(tl.uint64) * 0xCD9E8D57
+        c0, c2 = (b >> 32).to(tl.uint32) ^ c1 ^ k0, (a >> 32).to(tl.uint32) ^ c3 ^ k1
+        c1, c3 = b.to(tl.uint32), a.to(tl.uint32)
+        k0, k1 = k0 + 0x9E3779B9, k1 + 0xBB67AE85
+    return c0, c1, c2, c3
+
+
+@triton.jit
 def flip(bits: tl.tensor) -> tl.tensor:
     """Between a float's bits and an int32 of the same order."""
     return bits ^ ((bits >> 31) & 0x7FFFFFFF)

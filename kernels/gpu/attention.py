@@ -9,7 +9,7 @@ A tile's rows are (token, query head) pairs that share one key-value head.
 """
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 import triton
@@ -103,8 +103,11 @@ def _attend(
             first = segment * SEGMENT
             stop = tl.minimum(stop, first + SEGMENT)
         state, part = _empty(ROWS, LANES), _empty(ROWS, LANES)
+        block = tl.load(table + first // BLOCK)
         for start in range(first, stop, BLOCK):
-            page = (tl.load(table + start // BLOCK) * KV_HEADS + head) * BLOCK
+            # A block's number is fetched a turn early, or it would use up a stage of the pipeline.
+            page = (block * KV_HEADS + head) * BLOCK
+            block = tl.load(table + start // BLOCK + 1, start + BLOCK < stop, 0)
             key_block, value_block = keys.load([page, 0]), values.load([page, 0])
             part = _absorb(part, queries, key_block, value_block, start, position, offsets, SCALE)
             if not SPLIT and (start + BLOCK) % SEGMENT == 0:
@@ -222,8 +225,5 @@ def reference(heads: Heads, dtype: torch.dtype) -> Attention:
 def candidates(heads: Heads, dtype: torch.dtype) -> list[Attention]:
     """Choices in order of speed, as measured on an H100."""
     plain = reference(heads, dtype)
-    if dtype == torch.float32:
-        return [Attention(heads, plain.whole, plain.whole), plain]
-    rows = max(16, int(triton.next_power_of_2(heads.group)))
-    splits = Tile(rows, warps=rows // 16, stages=3), plain.whole
-    return [*(Attention(heads, plain.whole, split) for split in splits), plain]
+    tiles = [plain.whole] if dtype == torch.float32 else [replace(plain.whole, stages=3), plain.whole]
+    return [*(Attention(heads, tile, tile) for tile in tiles), plain]

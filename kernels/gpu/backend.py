@@ -130,6 +130,6 @@ class GpuOps:
         rows: Rows[Tensor],
         out: Readings[Tensor],
         drawable: int,
-        staged: bool,
+        plain: bool,
     ) -> None:
-        sampling.read(logits, settings, history, rows, out, drawable, staged)
+        sampling.read(logits, settings, history, rows, out, drawable, plain)

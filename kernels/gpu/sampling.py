@@ -5,7 +5,7 @@ The launches are the same for any number of rows and any settings:
     commit → _scan → [bound → sift → cut → _draw_staged] → _finish
 
 `_scan` draws at once for a row that needs nothing from the rest of its vocabulary. A staged row
-leaves its scores for the bracketed kernels, which are left out when no row is staged.
+leaves its scores for the bracketed kernels, which are left out when every row is plain.
 """
 
 import triton
@@ -26,6 +26,7 @@ from .arithmetic import (
     fma,
     gumbel,
     log,
+    philox,
     rank,
     score_of,
     token_of,
@@ -91,22 +92,11 @@ def _adjust(
 
 @triton.jit
 def _winner(
-    scores: tl.tensor,
-    chunk: tl.tensor,
-    settings: "Settings[tl.tensor]",
-    history: "History[tl.tensor]",
-    known: tl.tensor,
-    slot: tl.tensor,
-    length: tl.tensor,
+    scores: tl.tensor, chunk: tl.tensor, temperature: tl.tensor, seed: tl.tensor, context: tl.tensor
 ) -> tl.tensor:
     """The highest rank in a chunk after noise. Token i takes word i % 4 of Philox at i // 4."""
-    temperature = tl.load(settings.temperature + slot)
     if temperature > 0:
-        context = context_at(history, known, slot, length)
-        counters = chunk * (CHUNK // 4) + tl.arange(0, CHUNK // 4)
-        zeros = tl.zeros_like(counters)
-        low, high = zeros + context.to(tl.int32), zeros + (context >> 32).to(tl.int32)
-        a, b, c, d = tl.philox(tl.load(settings.seed + slot), counters, zeros, low, high)
+        a, b, c, d = philox(seed, chunk * (CHUNK // 4) + tl.arange(0, CHUNK // 4), context)
         words = tl.interleave(tl.interleave(a, c), tl.interleave(b, d))
         scores = fma(temperature, gumbel(words), scores)
     best = tl.max(scores)
@@ -130,30 +120,36 @@ def _scan(
     max_length: tl.tensor,
     drawable: tl.tensor,
     VOCABULARY: tl.constexpr,
+    PLAIN: tl.constexpr,
 ) -> None:
     chunk, row = tl.program_id(0), tl.program_id(1).to(tl.int64)
     slot, length = tl.load(rows.slot + row).to(tl.int64), tl.load(rows.position + row) + 1
     if slot != NO_SLOT:
         at, tokens = row * tl.num_programs(0) + chunk, chunk * CHUNK + tl.arange(0, CHUNK)
         raw = tl.load(logits + row * stride + tokens, tokens < VOCABULARY, MASKED).to(tl.float32)
+        # Settings are loaded before the first reduction, so that their latencies overlap.
         draws = length >= tl.load(settings.prompt_length + slot)
-        staged, logprobs = tl.load(settings.staged + slot), tl.load(settings.logprobs + slot)
+        staged, logprobs = tl.load(settings.staged + slot) != 0, tl.load(settings.logprobs + slot)
+        temperature, seed = tl.load(settings.temperature + slot), tl.load(settings.seed + slot)
+        known = history.tokens + slot * max_length
+        context = context_at(history, known, slot, length)
         peak = tl.max(tl.where(raw < INFINITY, raw, INFINITY))
         tl.store(summary.raw_peak + at, peak)
         if logprobs >= 0:
             tl.store(summary.raw_mass + at, _mass(raw, peak, 1.0))
         if draws:
-            known = history.tokens + slot * max_length
-            scores = tl.where((raw < INFINITY) & (tokens < drawable), raw, MASKED)
-            scores = _adjust(scores, tokens, settings, history, rows, known, row, VOCABULARY)
-            if staged == 0:
-                winner = _winner(scores, chunk, settings, history, known, slot, length)
-                tl.store(summary.winner + at, winner)
-            else:
+            scores = raw
+            if (peak == INFINITY) | (chunk >= drawable // CHUNK):
+                scores = tl.where((raw < INFINITY) & (tokens < drawable), raw, MASKED)
+            if not PLAIN:
+                scores = _adjust(scores, tokens, settings, history, rows, known, row, VOCABULARY)
+            if not PLAIN and staged:
                 tl.store(stage.scores + at * CHUNK + tl.arange(0, CHUNK), scores)
                 peaks = tl.max(scores.reshape(CHUNK // GROUP, GROUP), 1)
                 groups = at * (CHUNK // GROUP) + tl.arange(0, CHUNK // GROUP)
                 tl.store(stage.group_peaks + groups, peaks)
+            else:
+                tl.store(summary.winner + at, _winner(scores, chunk, temperature, seed, context))
 
 
 @triton.jit(do_not_specialize=["max_length"])
@@ -170,6 +166,9 @@ def _draw_staged(
     if slot != NO_SLOT:
         at, cut = row * tl.num_programs(0) + chunk, tl.load(stage.cut + row)
         processed = tl.load(settings.processed + slot) != 0
+        temperature, seed = tl.load(settings.temperature + slot), tl.load(settings.seed + slot)
+        length = tl.load(rows.position + row) + 1
+        context = context_at(history, history.tokens + slot * max_length, slot, length)
         winner = rank(tl.cast(MASKED, tl.float32), 0)
         if processed | (chunk_peak(stage, at) >= score_of(cut)):
             source = stage.scores + at * CHUNK + tl.arange(0, CHUNK)
@@ -178,11 +177,10 @@ def _draw_staged(
             scores = tl.where(kept, scores, MASKED)
             if processed:
                 tl.store(source, scores)
-                peak, coldness = tl.max(scores), tl.div_rn(1.0, tl.load(settings.temperature + slot))
+                peak, coldness = tl.max(scores), tl.div_rn(1.0, temperature)
                 tl.store(summary.kept_peak + at, peak)
                 tl.store(summary.kept_mass + at, _mass(scores, peak, coldness))
-            known, length = history.tokens + slot * max_length, tl.load(rows.position + row) + 1
-            winner = _winner(scores, chunk, settings, history, known, slot, length)
+            winner = _winner(scores, chunk, temperature, seed, context)
         tl.store(summary.winner + at, winner)
 
 
@@ -261,6 +259,9 @@ def _finish(
             tl.store(logprobs, logprob)
 
 
+TUNE = dict(plain=dict(num_warps=4), scan=dict(num_warps=8), sift=dict(num_warps=4), cut=dict(COLUMNS=512, num_warps=16), draw=dict(num_warps=4))
+
+
 def read(
     logits: Tensor,
     settings: Settings[Tensor],
@@ -268,25 +269,25 @@ def read(
     rows: Rows[Tensor],
     out: Readings[Tensor],
     drawable: int,
-    staged: bool,
+    plain: bool,
 ) -> None:
     (count, vocabulary), max_length = logits.shape, history.tokens.shape[1]
-    summary, stage = new_summary(logits), new_stage(logits if staged else logits[:1])
+    summary, stage = new_summary(logits), new_stage(logits[:1] if plain else logits)
     chunks, stride, state = summary.winner.shape[1], logits.stride(0), (settings, history, rows)
     commit[(count,)](*state, max_length, vocabulary, **EXACT)
     _scan[chunks, count](
-        *(logits, *state, summary, stage, stride, max_length, drawable, vocabulary),
-        num_warps=8,
+        *(logits, *state, summary, stage, stride, max_length, drawable, vocabulary, plain),
+        **TUNE['plain' if plain else 'scan'],
         **EXACT,
     )
-    if staged:
+    if not plain:
         groups = stage.group_peaks.shape[1]
         lanes = triton.next_power_of_2(groups)
         truncation.bound[(count,)](*state, stage, max_length, groups, lanes, num_warps=1, **EXACT)
-        truncation.sift[chunks, count](settings, rows, stage, num_warps=8, **EXACT)
+        truncation.sift[chunks, count](settings, rows, stage, **TUNE['sift'], **EXACT)
         width = stage.candidates.shape[1]
-        truncation.cut[(count,)](settings, rows, stage, width, 4096, num_warps=16, **EXACT)
-        _draw_staged[chunks, count](*state, summary, stage, max_length, num_warps=8, **EXACT)
+        truncation.cut[(count,)](settings, rows, stage, width, **TUNE['cut'], **EXACT)
+        _draw_staged[chunks, count](*state, summary, stage, max_length, **TUNE['draw'], **EXACT)
     _finish[(count,)](
         *(logits, *state, summary, stage, out, stride, out.tokens.stride(0), max_length),
         *(vocabulary, chunks, triton.next_power_of_2(chunks)),

@@ -30,6 +30,7 @@ from .workspace import Stage
 CHUNK = tl.constexpr(constants.CHUNK)
 GROUP = tl.constexpr(workspace.GROUP)
 _FEW = tl.constexpr(128)  # candidates that are simply compared with one another
+_DEPTH = tl.constexpr(8)  # rows of a grid; a thread holds whole columns, so their sums are cheap
 
 
 @triton.jit
@@ -96,6 +97,19 @@ def chunk_peak(stage: "Stage[tl.tensor]", at: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def _grid(COLUMNS: tl.constexpr) -> tl.tensor:
+    return tl.arange(0, _DEPTH)[:, None] * COLUMNS + tl.arange(0, COLUMNS)[None, :]
+
+
+@triton.jit
+def _number(chosen: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """Number the chosen cells of a grid from 0, column by column, and count them."""
+    ones = chosen.to(tl.int32)
+    counts = tl.sum(ones, 0)
+    return (tl.cumsum(counts) - counts)[None, :] + tl.cumsum(ones, 0) - 1, tl.sum(counts)
+
+
+@triton.jit
 def sift(settings: "Settings[tl.tensor]", rows: "Rows[tl.tensor]", stage: "Stage[tl.tensor]") -> None:
     chunk, row = tl.program_id(0), tl.program_id(1).to(tl.int64)
     slot = staged_slot(settings, rows, row)
@@ -104,17 +118,16 @@ def sift(settings: "Settings[tl.tensor]", rows: "Rows[tl.tensor]", stage: "Stage
         by_mass = (tl.load(stage.top_p + row) < 1) & ~by_count
         first = row * tl.num_programs(0)
         if by_mass | (by_count & (chunk_peak(stage, first + chunk) >= lowest)):
-            tokens = chunk * CHUNK + tl.arange(0, CHUNK)
+            tokens = chunk * CHUNK + _grid(CHUNK // _DEPTH)
             scores = tl.load(stage.scores + first * CHUNK + tokens)
             if by_mass:
                 coldness = tl.div_rn(1.0, tl.load(settings.temperature + slot))
                 weights = weight(scores, tl.load(stage.peak + row), coldness)
                 mass = tl.sum(tl.where(scores >= tl.load(stage.floor + row), weights, 0))
                 tl.atomic_add(stage.mass + row, mass, sem="relaxed")
-            chosen = (scores >= lowest).to(tl.int32)
-            start = tl.atomic_add(stage.count + row, tl.sum(chosen), sem="relaxed")
-            target = stage.candidates + first * CHUNK + start + (tl.cumsum(chosen) - 1)
-            tl.store(target, rank(scores, tokens), chosen != 0)
+            places, found = _number(scores >= lowest)
+            start = first * CHUNK + tl.atomic_add(stage.count + row, found, sem="relaxed")
+            tl.store(stage.candidates + start + places, rank(scores, tokens), scores >= lowest)
 
 
 @triton.jit
@@ -122,6 +135,55 @@ def _weights(
     keys: tl.tensor, real: tl.tensor, peak: tl.tensor, coldness: tl.tensor, BY_MASS: tl.constexpr
 ) -> tl.tensor:
     return tl.where(real, weight(score_of(keys), peak, coldness), 0) if BY_MASS else real.to(tl.int64)
+
+
+@triton.jit
+def _load(
+    candidates: tl.tensor, start: tl.tensor, count: tl.tensor, COLUMNS: tl.constexpr
+) -> tl.tensor:
+    places = start + _grid(COLUMNS)
+    return tl.load(candidates + places, places < count, LOWEST_RANK)
+
+
+@triton.jit
+def _side(
+    low: tl.tensor,
+    high: tl.tensor,
+    passed: tl.tensor,
+    pivot: tl.tensor,
+    over: tl.tensor,
+    goal: tl.tensor,
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """Keep one side of a pivot, given the weight `over` it. `passed` is the weight over `high`."""
+    upper = over >= goal
+    low = tl.where(upper, tl.maximum(low, pivot + 1), low)
+    return low, tl.where(upper, high, pivot), tl.where(upper, passed, over)
+
+
+@triton.jit
+def _narrow(
+    candidates: tl.tensor,
+    count: tl.tensor,
+    low: tl.tensor,
+    high: tl.tensor,
+    DROP: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """Snap the bracket to the candidates in it, and optionally keep only those."""
+    least = tl.full((COLUMNS,), HIGHEST_RANK, tl.int64)
+    most, kept = tl.full((COLUMNS,), LOWEST_RANK, tl.int64), 0
+    for start in range(0, count, _DEPTH * COLUMNS):
+        keys = _load(candidates, start, count, COLUMNS)
+        inside = (keys >= low) & (keys <= high)
+        least = tl.minimum(least, tl.min(tl.where(inside, keys, HIGHEST_RANK), 0))
+        most = tl.maximum(most, tl.max(tl.where(inside, keys, LOWEST_RANK), 0))
+        if DROP:
+            places, found = _number(inside)
+            tl.debug_barrier()  # the piece is read before any of it is overwritten
+            tl.store(candidates + kept + places, keys, inside)
+            kept += found
+    tl.debug_barrier()
+    return tl.min(least), tl.max(most), kept if DROP else count
 
 
 @triton.jit
@@ -134,40 +196,29 @@ def _boundary(
     peak: tl.tensor,
     coldness: tl.tensor,
     BY_MASS: tl.constexpr,
-    PIECE: tl.constexpr,
+    COLUMNS: tl.constexpr,
 ) -> tl.tensor:
     """The highest rank in [low, high] such that it and those above weigh at least `goal`.
 
-    Each round halves the bracket and snaps its moved end to a candidate. A search by mass is the
-    row's last, so it also drops the candidates outside the bracket as it goes.
+    Each round keeps the quarter of the bracket that holds it. A search by mass is the row's last,
+    so it may also drop the candidates outside the bracket.
     """
     while (low < high) & (count > _FEW):
-        pivot = (low >> 1) + (high >> 1) + ((low | high) & 1)
-        above, kept = tl.zeros((PIECE,), tl.int64), 0
-        next_low = tl.full((PIECE,), HIGHEST_RANK, tl.int64)
-        next_high = tl.full((PIECE,), LOWEST_RANK, tl.int64)
-        for start in range(0, count, PIECE):
-            places = start + tl.arange(0, PIECE)
-            keys = tl.load(candidates + places, places < count, LOWEST_RANK)
-            inside = (keys >= low) & (keys <= high)
-            upper = inside & (keys >= pivot)
-            above += _weights(keys, upper, peak, coldness, BY_MASS)
-            next_low = tl.minimum(next_low, tl.where(upper, keys, HIGHEST_RANK))
-            next_high = tl.maximum(next_high, tl.where(keys < pivot, keys, LOWEST_RANK))
-            if BY_MASS:
-                targets = kept + tl.cumsum(inside.to(tl.int32)) - 1
-                tl.debug_barrier()  # the piece is read before any of it is overwritten
-                tl.store(candidates + targets, keys, inside)
-                kept += tl.sum(inside.to(tl.int32))
-        if BY_MASS:
-            count = kept
-            tl.debug_barrier()
-        mass = tl.sum(above)
-        if mass >= goal:
-            low = tl.min(next_low)
-        else:
-            goal -= mass
-            high = tl.max(next_high)
+        step = tl.maximum((high >> 2) - (low >> 2), 1)
+        first, second, third = high - step, high - 2 * step, high - 3 * step
+        over_first = tl.zeros((COLUMNS,), tl.int64)
+        over_second, over_third = over_first, over_first
+        for start in range(0, count, _DEPTH * COLUMNS):
+            keys = _load(candidates, start, count, COLUMNS)
+            weights = _weights(keys, (keys >= low) & (keys <= high), peak, coldness, BY_MASS)
+            over_first += tl.sum(tl.where(keys > first, weights, 0), 0)
+            over_second += tl.sum(tl.where(keys > second, weights, 0), 0)
+            over_third += tl.sum(tl.where(keys > third, weights, 0), 0)
+        low, high, passed = _side(low, high, 0, first, tl.sum(over_first), goal)
+        low, high, passed = _side(low, high, passed, second, tl.sum(over_second), goal)
+        low, high, passed = _side(low, high, passed, third, tl.sum(over_third), goal)
+        goal -= passed
+        low, high, count = _narrow(candidates, count, low, high, BY_MASS, COLUMNS)
     if low < high:
         few = tl.load(candidates + tl.arange(0, _FEW), tl.arange(0, _FEW) < count, LOWEST_RANK)
         within = (few >= low) & (few <= high)
@@ -183,7 +234,7 @@ def cut(
     rows: "Rows[tl.tensor]",
     stage: "Stage[tl.tensor]",
     WIDTH: tl.constexpr,
-    PIECE: tl.constexpr,
+    COLUMNS: tl.constexpr,
 ) -> None:
     row = tl.program_id(0).to(tl.int64)
     slot = staged_slot(settings, rows, row)
@@ -194,15 +245,14 @@ def cut(
         low, high = rank(tl.load(stage.bound + row), 0x7FFFFFFF), rank(peak, 0)
         if (top_k > 0) & (count > top_k):
             goal = top_k.to(tl.int64)
-            low = _boundary(candidates, count, low, high, goal, peak, coldness, False, PIECE)
+            low = _boundary(candidates, count, low, high, goal, peak, coldness, False, COLUMNS)
         if (top_p < 1) & (count > 0):
             mass = tl.load(stage.mass + row)
             if top_k > 0:
-                for start in range(0, count, PIECE):
-                    places = start + tl.arange(0, PIECE)
-                    keys = tl.load(candidates + places, places < count, LOWEST_RANK)
+                for start in range(0, count, _DEPTH * COLUMNS):
+                    keys = _load(candidates, start, count, COLUMNS)
                     mass += tl.sum(_weights(keys, keys >= low, peak, coldness, True))
             share = tl.ceil(mass.to(tl.float64) * top_p.to(tl.float64)).to(tl.int64)
             goal = tl.maximum(share, 1)
-            low = _boundary(candidates, count, low, high, goal, peak, coldness, True, PIECE)
+            low = _boundary(candidates, count, low, high, goal, peak, coldness, True, COLUMNS)
         tl.store(stage.cut + row, low)

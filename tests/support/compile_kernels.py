@@ -51,7 +51,8 @@ def launch_everything(heads=Heads(query=6, kv=2, width=72), dtype=torch.bfloat16
     choice(qkv, cache, batch)
     bench = Bench(ops, 50257)
     ops.embed(weight, ops.exchange_tokens(bench.sampler.history, batch))
-    bench.read(torch.zeros(1, 50257, dtype=dtype), [(sampling(top_k=5), [1], 1)])
+    for top_k in 0, 5:
+        bench.read(torch.zeros(1, 50257, dtype=dtype), [(sampling(top_k=top_k), [1], 1)])
 
 
 if __name__ == "__main__":

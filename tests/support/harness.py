@@ -72,8 +72,8 @@ class Bench:
         return self.read_rows(logits, ints(range(len(cases))), lengths - 1, lengths, masks)
 
     def read_rows(self, logits, slots, positions, settled, masks=None):
-        staged = self.sampler.load(ints(slots), ints(positions), ints(settled), masks)
-        self.sampler.run(logits.to(self.ops.device).contiguous(), staged)
+        plain = self.sampler.load(ints(slots), ints(positions), ints(settled), masks)
+        self.sampler.run(logits.to(self.ops.device).contiguous(), plain)
         fetched = self.sampler.fetch(ints(slots))
         if self.ops.device.type == "cuda":
             torch.cuda.synchronize()

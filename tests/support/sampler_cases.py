@@ -69,4 +69,6 @@ def everything_read(ops, seed, vocabulary, rows, dtype=torch.float32):
     settings, _, _ = cases[3]
     bench.sampler.admit(0, settings, [5, 9, 5, 7, 7, 3, 7, 9], 3)
     readings += bench.read_rows(logits[3:11], [0] * 8, range(8), [4] * 8)
+    plain = [(sampling(seed=t, temperature=t / 2, logprobs=2), [t, 8], 1) for t in range(5)]
+    readings += bench.read(logits[:5], plain)
     return [repr(reading if reading.token >= 0 else reading.token) for reading in readings]
