@@ -57,7 +57,9 @@ def main(
             line += f"{ratios[-1]:20.2f}{invariant[column] / median:11.2f}"
         print(line, flush=True)
     if ratios:
-        print(f"geometric mean against vLLM's ordinary mode: {statistics.geometric_mean(ratios):.3f}")
+        print(
+            f"geometric mean against vLLM's ordinary mode: {statistics.geometric_mean(ratios):.3f}"
+        )
     free, total = torch.cuda.mem_get_info()
     print(f"GPU memory in use: {1 - free / total:.1%}")
 

@@ -19,7 +19,9 @@ def report(llm: LLM, workload: str, kernels: int = 14) -> None:
     print(f"{workload}: {wall:.3f} s under the profiler, {busy:.3f} s of it in kernels")
     for name, times in sorted(totals.items(), key=lambda item: -sum(item[1]))[:kernels]:
         total = sum(times) / 1e9
-        print(f"  {name[:44]:44}{total:8.3f} s{len(times):8} calls{total / len(times) * 1e6:9.1f} us")
+        print(
+            f"  {name[:44]:44}{total:8.3f} s{len(times):8} calls{total / len(times) * 1e6:9.1f} us"
+        )
 
 
 def main(workloads: list[str], model: str = "llama-8b") -> None:

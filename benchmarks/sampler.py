@@ -25,7 +25,9 @@ def step(setting: str, rows: int) -> Callable[[], None]:
     sampler = Sampler(ops, Vocabulary(VOCABULARY, VOCABULARY, ()), rows, length + 1, rows)
     params = SamplingParams.model_validate({"seed": range(rows), **SETTINGS[setting]})
     for slot, sampling in enumerate(params.per_prompt(rows)):
-        sampler.admit(slot, sampling, random.Random(slot).choices(range(VOCABULARY), k=length), PROMPT)
+        sampler.admit(
+            slot, sampling, random.Random(slot).choices(range(VOCABULARY), k=length), PROMPT
+        )
     lengths = np.full(rows, length, np.int32)
     plain = sampler.load(np.arange(rows, dtype=np.int32), lengths - 1, lengths)
     torch.manual_seed(0)

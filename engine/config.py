@@ -39,9 +39,12 @@ class EngineConfig(BaseModel):
     model: Annotated[str, BeforeValidator(_path_text), Field(min_length=1)] = DEFAULT_MODEL
     revision: str | None = None
     load_format: Literal["auto", "safetensors", "dummy"] = "auto"
-    device: Annotated[str, BeforeValidator(str), Field(pattern=r"^(auto|cpu|cuda(:\d+)?)$")] = "auto"
+    device: Annotated[str, BeforeValidator(str), Field(pattern=r"^(auto|cpu|cuda(:\d+)?)$")] = (
+        "auto"
+    )
     dtype: DType = "auto"
     max_model_len: Positive | None = None
+    chat_template: Annotated[str, BeforeValidator(_path_text)] | None = None
     deterministic: bool = True
 
     max_num_seqs: Annotated[int, Field(ge=1, le=16384)] = 256

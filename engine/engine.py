@@ -3,7 +3,6 @@
 import hashlib
 from collections import Counter
 
-from ..kernels.ops import NOTHING_ALLOWED
 from ..sampler.reading import FAILURES, Reading
 from .decode.generate import Generate
 from .decode.score import Score
@@ -13,7 +12,7 @@ from .model.runner import Capacity, Launched, Runner
 from .request import Failure, Request, Update
 from .schedule.scheduler import Scheduler
 from .schedule.sequence import Sequence, Span
-from .stats import Stats
+from .stats import Milestones, Stats
 
 
 class Engine:
@@ -43,6 +42,8 @@ class Engine:
         self._owners: dict[Sequence, Task] = {}
         self._touched: dict[int, Task] = {}  # tasks that may have news
         self._in_flight: Launched | None = None
+        self._silent: set[int] = set()  # requests with no token yet
+        self.milestones = Milestones()  # of the last step
 
     @property
     def busy(self) -> bool:
@@ -63,6 +64,7 @@ class Engine:
     def add(self, request: Request) -> None:
         """Queue a request that `intake` has passed."""
         task = self._tasks[request.id] = self._touched[request.id] = self._task_for(request)
+        self._silent.add(request.id)
         for sequence in task.sequences:
             self._owners[sequence] = task
             self._scheduler.add(sequence)
@@ -70,11 +72,13 @@ class Engine:
     def abort(self, request_id: int) -> None:
         """Free a request's work, in whatever state it is. An unknown id is no error."""
         self._touched.pop(request_id, None)
+        self._silent.discard(request_id)
         if task := self._tasks.pop(request_id, None):
             for sequence in task.sequences:
                 self._release(sequence)
 
     def step(self) -> list[Update]:
+        self.milestones = Milestones()
         launched = self._launch()
         if self.overlap:
             launched, self._in_flight = self._in_flight, launched
@@ -101,6 +105,10 @@ class Engine:
         for sequence in step.admitted:
             task = self._owners[sequence]
             assert sequence.slot is not None
+            if sequence.cached is None:
+                sequence.cached = step.admitted[sequence]
+                if sequence is task.sequences[0]:
+                    self.milestones.scheduled[task.request.id] = sequence.cached
             self.runner.sampler.admit(
                 sequence.slot, task.sampling(sequence), sequence.tokens, len(task.request.prompt)
             )
@@ -117,11 +125,14 @@ class Engine:
         for reading in readings:
             if reading.token in FAILURES:
                 self.abort(task.request.id)
-                failure = Failure(FAILURES[reading.token], reading.token == NOTHING_ALLOWED)
-                return Update(task.request.id, failure=failure)
+                return Update(task.request.id, failure=Failure(*FAILURES[reading.token]))
         before = len(sequence.tokens)
         task.advance(sequence, readings)
-        self._totals["generated_tokens"] += len(sequence.tokens) - before
+        if drawn := len(sequence.tokens) - before:
+            self._totals["generated_tokens"] += drawn
+            if task.request.id in self._silent:
+                self._silent.remove(task.request.id)
+                self.milestones.first_token.append(task.request.id)
         self._touched[task.request.id] = task
         if sequence.finished:
             self._release(sequence)

@@ -4,52 +4,56 @@ Whatever passes here is safe to queue.
 """
 
 import itertools
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
 
 from ..sampler.errors import RequestError
 from ..sampler.params import Sampling
 from ..sampler.sampler import Vocabulary
 from .request import Request
+from .text.chat import ChatTemplate
+from .text.messages import Chat
 from .text.tokenizer import Tokenizer
 
 Prompt = str | list[int]
 
-DEFAULT_MAX_TOKENS = 16  # OpenAI's, for completions
+DEFAULT_MAX_TOKENS = 16  # OpenAI's, for completions; a chat may fill the context
 
-_ids: Iterator[int] = itertools.count()
+_ids = itertools.count()
 
 
 @dataclass(frozen=True)
 class Intake:
     tokenizer: Tokenizer | None
+    chat_template: ChatTemplate | None
     vocabulary: Vocabulary
     max_model_len: int
 
     def request(self, prompt: Prompt, sampling: Sampling, stream: bool = False) -> Request:
-        self._check_settings(sampling)
-        tokens = self.encode(prompt, sampling.add_special_tokens is not False)
-        tokens = tokens[self._dropped(len(tokens), sampling) :]
-        if not tokens:
-            raise RequestError("prompt", "has no tokens")
-        max_tokens = self._max_tokens(len(tokens), sampling)
-        if sampling.min_tokens > max_tokens:
-            problem = f"is {sampling.min_tokens}, which is more than max_tokens ({max_tokens})"
-            raise RequestError("min_tokens", problem)
-        return Request(next(_ids), tokens, sampling, max_tokens, stream)
+        return self._request("prompt", prompt, sampling, stream, DEFAULT_MAX_TOKENS)
 
-    def encode(self, prompt: Prompt, add_special_tokens: bool) -> list[int]:
-        """Token ids are taken as they are: nothing is added to them."""
-        if not isinstance(prompt, str):
-            tokens = prompt
-        else:
-            try:
-                prompt.encode()
-            except UnicodeEncodeError:
-                raise RequestError("prompt", "holds a lone surrogate") from None
-            tokens = self.require_tokenizer("prompt").encode(prompt, add_special_tokens)
-        self.check_ids("prompt", tokens)
-        return tokens
+    def chat_request(self, text: str, sampling: Sampling, stream: bool = False) -> Request:
+        """For a text from `render`, where the template has already put any special tokens."""
+        if sampling.echo:
+            raise RequestError("echo", "is not supported in chat")
+        if sampling.max_tokens == 0:
+            raise RequestError("max_tokens", "must be at least 1 in chat")
+        sampling = replace(sampling, add_special_tokens=bool(sampling.add_special_tokens))
+        return self._request("messages", text, sampling, stream, self.max_model_len)
+
+    def render(self, chat: Chat) -> str:
+        if self.chat_template is None:
+            raise RequestError("messages", "this model has no chat template; see --chat-template")
+        return self.chat_template.render(chat)
+
+    def encode(self, param: str, text: str, add_special_tokens: bool) -> list[int]:
+        try:
+            text.encode()
+        except UnicodeEncodeError:
+            raise RequestError(
+                param, "holds a lone surrogate, which is not valid Unicode"
+            ) from None
+        return self.require_tokenizer(param).encode(text, add_special_tokens)
 
     def echo(self, prompt: Prompt, request: Request) -> tuple[str, list[int]]:
         """The text that `echo` puts before each choice, and where its tokens start."""
@@ -73,6 +77,41 @@ class Intake:
             if type(token) is not int or not 0 <= token < size:
                 raise RequestError(param, f"{token!r} is not a token id from 0 to {size - 1}")
 
+    def _request(
+        self, param: str, prompt: Prompt, sampling: Sampling, stream: bool, usual_max_tokens: int
+    ) -> Request:
+        self._check_settings(sampling)
+        tokens, limit = self._tokens(param, prompt, sampling), self.max_model_len
+        room, max_tokens = limit - len(tokens), sampling.max_tokens
+        if room < (max_tokens != 0):
+            raise self._too_long(param, f"has {len(tokens)} tokens")
+        if max_tokens is None:
+            max_tokens = min(usual_max_tokens, room)
+        if max_tokens > room:
+            raise self._too_long("max_tokens", f"is {max_tokens} after {len(tokens)} prompt tokens")
+        if sampling.min_tokens > max_tokens:
+            problem = f"is {sampling.min_tokens}, which is more than max_tokens ({max_tokens})"
+            raise RequestError("min_tokens", problem)
+        return Request(next(_ids), tokens, sampling, max_tokens, stream)
+
+    def _tokens(self, param: str, prompt: Prompt, sampling: Sampling) -> list[int]:
+        """Token ids are taken as they are: nothing is added to them."""
+        keep = sampling.truncate_prompt_tokens
+        if keep == 0:
+            raise RequestError("truncate_prompt_tokens", "must be positive, or -1 for all that fit")
+        if keep == -1:
+            reply = 1 if sampling.max_tokens is None else sampling.max_tokens
+            keep = max(1, self.max_model_len - reply)
+        if isinstance(prompt, str):
+            fewest = len(prompt) // self.require_tokenizer(param).longest_piece
+            if keep is None and fewest > self.max_model_len:  # not worth tokenising
+                raise self._too_long(param, f"has at least {fewest} tokens")
+            prompt = self.encode(param, prompt, sampling.add_special_tokens is not False)
+        if not prompt:
+            raise RequestError(param, "has no tokens")
+        self.check_ids(param, prompt)
+        return prompt[-(keep or len(prompt)) :]
+
     def _check_settings(self, sampling: Sampling) -> None:
         self.check_ids("logit_bias", sampling.logit_bias)
         self.check_ids("allowed_token_ids", sampling.allowed_token_ids or ())
@@ -82,30 +121,6 @@ class Intake:
         if sampling.stop:
             self.require_tokenizer("stop")
 
-    def _dropped(self, length: int, sampling: Sampling) -> int:
-        """How many tokens `truncate_prompt_tokens` takes off the start."""
-        keep = sampling.truncate_prompt_tokens
-        if keep == 0:
-            raise RequestError("truncate_prompt_tokens", "must be positive, or -1 for all that fit")
-        if keep == -1:
-            room = 1 if sampling.max_tokens is None else sampling.max_tokens
-            keep = max(1, self.max_model_len - room)
-        return 0 if keep is None else max(0, length - keep)
-
-    def _max_tokens(self, length: int, sampling: Sampling) -> int:
-        limit, asked = self.max_model_len, sampling.max_tokens
-        if length + (asked != 0) > limit:
-            raise RequestError(
-                "prompt",
-                f"has {length} tokens, and the maximum context length is {limit} tokens, "
-                "the reply included",
-            )
-        if asked is None:
-            return min(DEFAULT_MAX_TOKENS, limit - length)
-        if length + asked > limit:
-            raise RequestError(
-                "max_tokens",
-                f"{asked} tokens after a prompt of {length} exceed the maximum context length "
-                f"of {limit} tokens",
-            )
-        return asked
+    def _too_long(self, param: str, size: str) -> RequestError:
+        limit = f"the maximum context length is {self.max_model_len} tokens, the reply included"
+        return RequestError(param, f"{size}, and {limit}")

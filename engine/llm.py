@@ -3,7 +3,7 @@
 import gc
 import os
 import threading
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -18,6 +18,7 @@ from .intake import Prompt
 from .progress import progress
 from .request import Completion, Request, Update, Usage
 from .startup import start_engine
+from .text.messages import Chat
 
 
 @dataclass(frozen=True)
@@ -70,6 +71,31 @@ class LLM:
         requests = list(map(self.engine.intake.request, listed, samplings))
         return self._results(listed, requests)
 
+    def chat(
+        self,
+        messages: Sequence[Mapping[str, Any]] | Sequence[Sequence[Mapping[str, Any]]],
+        sampling_params: SamplingParams | Sequence[SamplingParams] | None = None,
+        *,
+        add_generation_prompt: bool | None = None,
+        continue_final_message: bool = False,
+        chat_template_kwargs: dict[str, Any] | None = None,
+    ) -> list[Result]:
+        """Answer one conversation, or each of a list of them, as `/v1/chat/completions` does."""
+        many = (
+            isinstance(messages, list | tuple)
+            and messages
+            and isinstance(messages[0], list | tuple)
+        )
+        layout = {
+            "add_generation_prompt": add_generation_prompt,
+            "continue_final_message": continue_final_message,
+            "chat_template_kwargs": chat_template_kwargs,
+        }
+        intake, chats = self.engine.intake, messages if many else [messages]
+        texts = [intake.render(Chat.checked(messages=chat, **layout)) for chat in chats]
+        requests = list(map(intake.chat_request, texts, _samplings(sampling_params, len(texts))))
+        return self._results(texts, requests)
+
     def close(self) -> None:
         """Give back the model's memory."""
         with self._turn:
@@ -83,7 +109,7 @@ class LLM:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _results(self, prompts: list[Prompt], requests: list[Request]) -> list[Result]:
+    def _results(self, prompts: Sequence[Prompt], requests: list[Request]) -> list[Result]:
         updates = self._run(requests)
         results = list(map(self._result, prompts, requests, updates))
         for index, update in enumerate(updates):
@@ -137,7 +163,9 @@ def _listed(prompts: Any) -> list[Prompt]:
     return listed
 
 
-def _samplings(given: SamplingParams | Sequence[SamplingParams] | None, count: int) -> list[Sampling]:
+def _samplings(
+    given: SamplingParams | Sequence[SamplingParams] | None, count: int
+) -> list[Sampling]:
     if given is None or isinstance(given, SamplingParams):
         return (given or SamplingParams()).per_prompt(count)
     if not all(isinstance(params, SamplingParams) for params in given):

@@ -8,7 +8,7 @@ from ..sampler.params import Sampling
 FinishReason = Literal["stop", "length"]
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)
 class Request:
     """One prompt, already checked against the model."""
 
@@ -19,7 +19,7 @@ class Request:
     stream: bool = False  # report as tokens come, and not only at the end
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)
 class Completion:
     """One choice of a reply or, while streaming, what the choice has gained."""
 
@@ -38,7 +38,7 @@ class Completion:
         return replace(self, text=text + self.text, text_offsets=offsets)
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)
 class PromptLogprobs:
     """An entry for each prompt token. Nothing predicts the first, so its entries are None."""
 
@@ -46,20 +46,20 @@ class PromptLogprobs:
     top_logprobs: list[dict[int, float] | None]
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)
 class Usage:
     prompt_tokens: int
     completion_tokens: int  # of every candidate, returned or not
     cached_tokens: int
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)
 class Failure:
     message: str
-    by_request: bool = False  # the request's settings caused it, not the model or the server
+    param: str | None = None  # the field at fault, unless the model or the server is
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)
 class Update:
     """News of one request. Its last has either `usage` or `failure`."""
 

@@ -2,6 +2,7 @@
 
 import logging
 import time
+from typing import Any
 
 import torch
 
@@ -21,6 +22,7 @@ from .model.runner import Capacity, Runner, matrix_uses
 from .model.weights import Weights
 from .progress import progress
 from .schedule.padding import Ladder
+from .text.chat import ChatTemplate
 from .text.tokenizer import Tokenizer
 
 _log = logging.getLogger(__name__)
@@ -45,7 +47,8 @@ def _start(config: EngineConfig) -> Engine:
     length = _max_length(config, spec)
     memory.check_requested(config, length)
     tokenizer = Tokenizer.load(files.folder)
-    intake = Intake(tokenizer, _vocabulary(files, spec, tokenizer), length)
+    template = ChatTemplate.load(tokenizer, config.chat_template)
+    intake = Intake(tokenizer, template, _vocabulary(files, spec, tokenizer), length)
     weights = _weights(config, files)
     dtype = weights.dtype if config.dtype == "auto" else _DTYPES[config.dtype]
     ops = open_ops(device, dtype, spec.heads, config.deterministic, config.threads)
@@ -58,6 +61,7 @@ def _start(config: EngineConfig) -> Engine:
     identity = fingerprint(
         folder=files.folder,
         weights_digest=weights.digest,
+        chat_template=template.source if template else None,
         eos_ids=intake.vocabulary.eos_ids,
         dtype=str(dtype),
         max_model_len=length,
@@ -118,7 +122,7 @@ def _vocabulary(files: ModelFiles, spec: ModelSpec, tokenizer: Tokenizer | None)
         files.json("config.json").get("eos_token_id"),
         tokenizer.pretrained.eos_token_id if tokenizer else None,
     )
-    given = next((source for source in sources if source is not None), [])
+    given: Any = next((source for source in sources if source is not None), [])
     eos_ids = given if isinstance(given, list) else [given]
     if not all(type(token) is int and 0 <= token < spec.vocabulary for token in eos_ids):
         raise StartupError(f"eos_token_id is {given!r}, which is not in the model's vocabulary")

@@ -1,9 +1,9 @@
 """What the engine has done, for metrics and tests. None of it reaches a reply."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)
 class Stats:
     running: int = 0  # sequences
     waiting: int = 0
@@ -13,3 +13,11 @@ class Stats:
     steps: int = 0
     preemptions: int = 0
     generated_tokens: int = 0
+
+
+@dataclass(frozen=True)
+class Milestones:
+    """The requests that reached a stage for the first time in one step."""
+
+    scheduled: dict[int, int] = field(default_factory=dict)  # with the tokens found in the cache
+    first_token: list[int] = field(default_factory=list)

@@ -4,10 +4,11 @@ from collections.abc import Mapping
 from dataclasses import dataclass, fields
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field, field_validator, model_validator
+from pydantic import Field, field_validator, model_validator
 
 from .errors import RequestError
 from .fields import Count, OneOrMany, PerPrompt, Text, TokenId, plain
+from .options import Options
 from .seeds import resolve_seed
 
 MAX_CHOICES = 128
@@ -58,6 +59,10 @@ class Sampling:
     cache_salt: str | None
 
     @property
+    def candidates(self) -> int:
+        return self.best_of or self.n
+
+    @property
     def ranked(self) -> bool:
         """Whether candidates are ranked by their logprobs before any is returned."""
         return self.best_of is not None and self.best_of > 1
@@ -66,14 +71,12 @@ class Sampling:
 _SHARED = {"n", "best_of", "logit_bias", "allowed_token_ids", "stop", "stop_token_ids"}
 
 
-class SamplingParams(BaseModel):
+class SamplingParams(Options):
     """How to continue a prompt. docs/sampling.md defines each field.
 
     None means absent. A scalar field other than `n` and `best_of` also takes one value for each
     prompt, as a list, a NumPy array or a torch tensor.
     """
-
-    model_config = ConfigDict(extra="forbid", frozen=True, strict=True, allow_inf_nan=False)
 
     n: Choices = 1
     best_of: Choices | None = None
@@ -109,14 +112,6 @@ class SamplingParams(BaseModel):
     add_special_tokens: PerPrompt[bool] | None = None
     truncate_prompt_tokens: PerPrompt[Annotated[int, Field(ge=-1)]] | None = None
     cache_salt: PerPrompt[Annotated[Text, Field(min_length=1, max_length=1024)]] | None = None
-
-    @model_validator(mode="before")
-    @classmethod
-    def _without_nulls(cls, given: Any) -> Any:
-        if not isinstance(given, dict):
-            return given
-        known = cls.model_fields
-        return {k: plain(v) for k, v in given.items() if v is not None or k not in known}
 
     @field_validator("logit_bias", mode="before")
     @classmethod

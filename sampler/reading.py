@@ -4,9 +4,16 @@ from typing import NamedTuple
 
 from ..kernels.ops import BAD_LOGITS, NOTHING_ALLOWED
 
+# What went wrong, and the field at fault if there is one.
 FAILURES = {
-    BAD_LOGITS: "the model gave NaN or infinite logits; if it runs in float16, try bfloat16",
-    NOTHING_ALLOWED: "no token is left to draw: allowed_token_ids and min_tokens rule out all",
+    BAD_LOGITS: (
+        "the model gave NaN or infinite logits; if it runs in float16, try bfloat16",
+        None,
+    ),
+    NOTHING_ALLOWED: (
+        "no token is left to draw: allowed_token_ids and min_tokens rule out every one",
+        "allowed_token_ids",
+    ),
 }
 
 

@@ -41,7 +41,9 @@ class Fetched:
             columns = slice(1, 1 + self.top_counts[row])
             pairs = zip(tokens[row, columns].tolist(), logprobs[row, columns].tolist(), strict=True)
             tops[row] = {id_: lp for id_, lp in pairs if id_ != NO_TOKEN and lp > -np.inf}
-        return list(map(Reading, tokens[:, 0].tolist(), logprobs[:, 0].tolist(), raw.tolist(), tops))
+        return list(
+            map(Reading, tokens[:, 0].tolist(), logprobs[:, 0].tolist(), raw.tolist(), tops)
+        )
 
 
 def _views(data: Tensor) -> Readings[Tensor]:
@@ -74,15 +76,17 @@ class Sampler:
         # Settings are edited on the host, a row of this table for each, and uploaded together.
         self._host_table = np.zeros((len(DTYPES), slots + slots % 2), np.int64)
         self._table = ops.zeros(self._host_table.shape, torch.int64)
-        self._host = Settings._make(map(np.ndarray.view, self._host_table, DTYPES))
+        self._host = Settings(*map(np.ndarray.view, self._host_table, DTYPES))
         kinds = (torch.from_numpy(column).dtype for column in self._host)
-        self._settings = Settings._make(map(Tensor.view, self._table, kinds))
+        self._settings = Settings(*map(Tensor.view, self._table, kinds))
         self._edited = False
         self._rows = ops.zeros((4, max_rows + -max_rows % 4), torch.int32)
         self._mask = ops.zeros((max_rows, -(-vocabulary.size // 32)), torch.int32)
         self._out = ops.zeros((max_rows, 2 * (1 + max_top) + 1), torch.int32)
 
-    def admit(self, slot: int, sampling: Sampling, tokens: Sequence[int], prompt_length: int) -> None:
+    def admit(
+        self, slot: int, sampling: Sampling, tokens: Sequence[int], prompt_length: int
+    ) -> None:
         """Give a slot to a sequence: a new one, a fork, or one that resumes after preemption.
 
         Everything is rebuilt from `tokens`, so nothing of the slot's last owner remains.
@@ -126,7 +130,7 @@ class Sampler:
     def run(self, logits: Tensor, plain: bool) -> None:
         """Read the loaded rows. Any further rows of `logits` are padding."""
         count = len(logits)
-        rows = Rows._make([*self._rows[:, :count], self._mask[:count]])
+        rows: Rows[Tensor] = Rows._make([*self._rows[:, :count], self._mask[:count]])
         out, drawable = _views(self._out), self._vocabulary.drawable
         self._ops.read(logits, self._settings, self.history, rows, out, drawable, plain)
 

@@ -1,10 +1,9 @@
 import os
 
+import models
 import pytest
 import torch
 from hypothesis import settings
-
-import models
 
 os.environ.setdefault("NUMBA_NUM_THREADS", "16")  # some tests import Numba before any engine starts
 settings.register_profile("repeatable", derandomize=True, deadline=None, database=None)

@@ -27,7 +27,7 @@ class Generate:
             Sequence(list(request.prompt), last, last + request.max_tokens, salt): Choice(
                 request, choice_seed(sampling.seed, index), tokenizer, eos_ids
             )
-            for index in range(sampling.best_of or sampling.n)
+            for index in range(sampling.candidates)
         }
         self.sequences = list(self._choices)
         self.sequences[0].read_from -= self._scores.missing  # the first also scores the prompt

@@ -39,7 +39,9 @@ class Checkpoint:
     def tensor(self, name: str, shape: tuple[int, ...], device: torch.device) -> Tensor:
         tensor = self._read(name)
         if tensor.shape != shape:
-            raise StartupError(f"{name} has shape {tuple(tensor.shape)}, but the config says {shape}")
+            raise StartupError(
+                f"{name} has shape {tuple(tensor.shape)}, but the config says {shape}"
+            )
         return tensor.to(device)
 
     def _read(self, name: str) -> Tensor:

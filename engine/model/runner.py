@@ -163,4 +163,6 @@ def _gather(spans: list[Span]) -> Spans:
         if stop > len(sequence.tokens):
             tokens.append(PENDING)
         blocks.extend(sequence.blocks[: blocks_for(stop)])
-    return Spans(*(np.array(column, np.int32) for column in (slots, starts, counts, tokens, blocks)))
+    return Spans(
+        *(np.array(column, np.int32) for column in (slots, starts, counts, tokens, blocks))
+    )

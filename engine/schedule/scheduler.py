@@ -32,7 +32,7 @@ class Scheduler:
             self.waiting.pop(sequence, None)
 
     def schedule(self) -> Step:
-        spans, admitted, budget, preemptions = [], [], self._max_tokens, self.preemptions
+        spans, admitted, budget, preemptions = [], {}, self._max_tokens, self.preemptions
         for sequence in list(self.running):
             count = min(sequence.target - sequence.computed, budget)
             if count and sequence.slot is not None and self._make_room(sequence):
@@ -43,7 +43,7 @@ class Scheduler:
             sequence = next(iter(self.waiting))
             if not self._admit(sequence):
                 break
-            admitted.append(sequence)
+            admitted[sequence] = sequence.computed
             if count := min(sequence.target - sequence.computed, budget):
                 spans.append(self._advance(sequence, count))
                 budget -= count
@@ -60,8 +60,6 @@ class Scheduler:
         self.pool.share(hits)
         sequence.blocks.extend([*hits, *(self.pool.take() for _ in range(missing))])
         sequence.computed, sequence.published = len(hits) * BLOCK, len(hits)
-        if sequence.cached is None:
-            sequence.cached = sequence.computed
         sequence.slot = self._slots.pop()
         del self.waiting[sequence]
         self.running[sequence] = None

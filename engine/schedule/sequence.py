@@ -10,7 +10,7 @@ class Sequence:
     """A run of tokens with a cache of its own.
 
     There is no prefill or decode phase: a sequence is simply some tokens behind. Its task appends
-    to `tokens` and sets `finished`. The scheduler owns the rest.
+    to `tokens` and sets `finished`. The scheduler owns the fields from `length` on.
     """
 
     tokens: list[int]
@@ -18,6 +18,7 @@ class Sequence:
     limit: int  # positions from here on are never computed
     salt: bytes = b""  # only sequences with the same salt share blocks
     finished: bool = False
+    cached: int | None = None  # tokens found in the prefix cache when it first ran
 
     length: int = field(init=False)  # `tokens`, and draws that are launched but not yet collected
     computed: int = 0  # positions that a launched step has covered
@@ -25,7 +26,6 @@ class Sequence:
     blocks: "array[int]" = field(default_factory=lambda: array("i"))
     keys: list[bytes] = field(default_factory=list)  # of the full blocks, as far as worked out
     published: int = 0  # leading blocks that have been offered to the prefix cache
-    cached: int | None = None  # tokens found in the prefix cache when it first ran
 
     def __post_init__(self) -> None:
         self.length = len(self.tokens)
@@ -48,4 +48,4 @@ class Span(NamedTuple):
 @dataclass(frozen=True)
 class Step:
     spans: list[Span]
-    admitted: list[Sequence]  # those that took a slot for this step
+    admitted: dict[Sequence, int]  # those that took a slot, and the tokens that each found cached

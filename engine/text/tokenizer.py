@@ -4,7 +4,6 @@ Text is always made by joining tokens' bytes and decoding them as UTF-8. So a re
 streamed or not, and its first token keeps its leading space.
 """
 
-import json
 import re
 from functools import cached_property
 from pathlib import Path
@@ -25,7 +24,9 @@ class Tokenizer:
         self._backend.no_padding()
         self._added = self._backend.get_added_tokens_decoder()
         self.special = frozenset(id_ for id_, token in self._added.items() if token.special)
-        self.size: int = max(self._backend.get_vocab().values()) + 1
+        self._pieces = self._all_pieces()
+        self.size = len(self._pieces)
+        self.longest_piece = max(map(len, self._pieces))
 
     @classmethod
     def load(cls, folder: Path) -> Self | None:
@@ -46,7 +47,7 @@ class Tokenizer:
         return list(encoding.ids)
 
     def offsets(self, text: str, add_special_tokens: bool) -> list[int]:
-        """Where each of `encode`'s tokens starts. One that was added starts where the last ended."""
+        """Where each of `encode`'s tokens starts. An added one starts where the last ended."""
         [encoding] = self._backend.encode_batch([text], add_special_tokens=add_special_tokens)
         starts, reached = [], 0
         for start, end in encoding.offsets:
@@ -74,13 +75,13 @@ class Tokenizer:
             return b""
         return self._pieces[token]
 
-    @cached_property
-    def _pieces(self) -> list[bytes]:
+    def _all_pieces(self) -> list[bytes]:
         decoder = self._backend.decoder
-        recipe = json.dumps(json.loads(decoder.__getstate__())) if decoder else ""
+        recipe = decoder.__getstate__().decode() if decoder else ""
         byte_level, byte_fallback = '"ByteLevel"' in recipe, '"ByteFallback"' in recipe
-        alphabet, pieces = _byte_alphabet(), [b""] * self.size
-        for name, token in self._backend.get_vocab().items():
+        alphabet, vocabulary = _byte_alphabet(), self._backend.get_vocab()
+        pieces = [b""] * (max(vocabulary.values()) + 1)
+        for name, token in vocabulary.items():
             if byte_fallback and (byte := _BYTE_TOKEN.fullmatch(name)):
                 pieces[token] = bytes.fromhex(byte[1])
             elif byte_level and token in self._added:

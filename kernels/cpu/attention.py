@@ -10,7 +10,7 @@ import numba
 import numpy as np
 
 from ..constants import BLOCK, NO_SCORE, SEGMENT
-from .arithmetic import exp, f32, fma, from_bits, i32, to_bits
+from .arithmetic import exp, f32, fma, from_bits, i32, i64, to_bits
 from .jit import Array, Scalar, helper, inline, parallel_kernel
 from .matmul import PANEL, accumulate
 
@@ -80,7 +80,7 @@ def _tile(
     queries = qkv[first : first + count, column : column + group * width].copy()
     scores = np.empty((rows, BLOCK), np.float32)
     state, part = _new_state(rows, padded), _new_state(rows, padded)
-    zero, block, panel = np.int64(0), np.int64(BLOCK), np.int64(PANEL)
+    zero, block, panel = i64(0), i64(BLOCK), i64(PANEL)
     for start in range(0, stop, BLOCK):
         page = (blocks[table + start // BLOCK] * kv_heads + head) * BLOCK
         scores[:] = 0
@@ -105,5 +105,5 @@ def attend(
 ) -> None:
     kv_heads = keys.shape[1]
     for thread in numba.prange(threads):  # jobs are dealt in turn, since their sizes run downhill
-        for job in range(np.int64(thread), len(tiles) * kv_heads, threads):
+        for job in range(i64(thread), len(tiles) * kv_heads, threads):
             _tile(qkv, keys, values, blocks, tiles[job // kv_heads], job % kv_heads, out)

@@ -10,7 +10,6 @@ from typing import Any
 
 import llvmlite.binding
 import numba
-import numpy as np
 import torch
 from llvmlite import ir
 from numba.core import cgutils
@@ -18,6 +17,7 @@ from numba.extending import intrinsic
 from torch import Tensor
 
 from ..tensors import round_up
+from .arithmetic import i64
 from .jit import Array, helper, kernel, parallel_kernel
 
 PANEL = 16
@@ -73,7 +73,10 @@ def _emit_tile(builder: Any, kind: Any, args: Any, height: int, panels: range) -
         place: cgutils.alloca_once_value(builder, builder.load(home, align=4))
         for place, home in homes.items()
     }
-    blank, first = ir.Constant(floats, None), ir.Constant(ir.VectorType(ir.IntType(32), PANEL), None)
+    blank, first = (
+        ir.Constant(floats, None),
+        ir.Constant(ir.VectorType(ir.IntType(32), PANEL), None),
+    )
     with cgutils.for_range(builder, depth) as loop:
         along = builder.mul(loop.index, w_step)
         ws = {p: _widen(builder, at(w, index(p), panel_step, along), kind, PANEL) for p in panels}
@@ -139,8 +142,10 @@ def _band(x: Array, panels: Array, out: Array, first: int, band: int) -> None:
     for row in range(first, first + rows):
         for lane in range(_BAND * PANEL):
             out[row, column + lane] = 0
-    w = panels, column * depth, np.int64(PANEL), depth * PANEL
-    accumulate(rows, _BAND, depth, (x, first * depth, depth), w, (out, first * width + column, width))
+    w = panels, column * depth, i64(PANEL), depth * PANEL
+    accumulate(
+        rows, _BAND, depth, (x, first * depth, depth), w, (out, first * width + column, width)
+    )
 
 
 @parallel_kernel
@@ -148,7 +153,7 @@ def product(x: Array, panels: Array, out: Array) -> None:
     """x: [rows, inputs]. out: [rows, panels · PANEL]. Both contiguous."""
     bands = len(panels) // _BAND
     for job in numba.prange(-(-len(x) // _SLAB) * bands):
-        _band(x, panels, out, np.int64(job) // bands * _SLAB, np.int64(job) % bands)
+        _band(x, panels, out, i64(job) // bands * _SLAB, i64(job) % bands)
 
 
 @intrinsic

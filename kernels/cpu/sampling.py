@@ -186,4 +186,4 @@ def read(
     commit(settings, history, rows)
     for row in numba.prange(len(logits)):
         if rows.slot[row] != NO_SLOT:
-            _read_row(logits[row], settings, history, rows, out, drawable, np.int64(row))
+            _read_row(logits[row], settings, history, rows, out, drawable, i64(row))

@@ -1,4 +1,4 @@
-"""Portable scalar arithmetic. `cpu/arithmetic.py` explains each function, and gives the same bits."""
+"""Portable scalar arithmetic. `cpu/arithmetic.py` explains it, and gives the same bits."""
 
 import triton
 import triton.language as tl

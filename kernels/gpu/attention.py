@@ -43,7 +43,11 @@ def _empty(ROWS: tl.constexpr, LANES: tl.constexpr) -> "State":
 def _merge(state: "State", part: "State") -> "State":
     top = tl.maximum(state[0], part[0])
     old, new = tl.exp2(state[0] - top), tl.exp2(part[0] - top)
-    return top, fma(state[1], old, part[1] * new), fma(state[2], old[:, None], part[2] * new[:, None])
+    return (
+        top,
+        fma(state[1], old, part[1] * new),
+        fma(state[2], old[:, None], part[2] * new[:, None]),
+    )
 
 
 @triton.jit
@@ -225,5 +229,7 @@ def reference(heads: Heads, dtype: torch.dtype) -> Attention:
 def candidates(heads: Heads, dtype: torch.dtype) -> list[Attention]:
     """Choices in order of speed, as measured on an H100."""
     plain = reference(heads, dtype)
-    tiles = [plain.whole] if dtype == torch.float32 else [replace(plain.whole, stages=3), plain.whole]
+    tiles = (
+        [plain.whole] if dtype == torch.float32 else [replace(plain.whole, stages=3), plain.whole]
+    )
     return [*(Attention(heads, tile, tile) for tile in tiles), plain]

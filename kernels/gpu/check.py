@@ -46,7 +46,10 @@ def cancelling_inputs(like: Tensor, rows: int) -> tuple[Tensor, Tensor]:
 
 
 def admitted_products(
-    like: Tensor, sizes: Sequence[int], reference: Product, candidates: Callable[[int], list[Product]]
+    like: Tensor,
+    sizes: Sequence[int],
+    reference: Product,
+    candidates: Callable[[int], list[Product]],
 ) -> Iterator[tuple[Tensor, list[Product]]]:
     """For each size: inputs of that many rows, and the candidates that match the reference."""
     x, weight = cancelling_inputs(like, max(sizes) + 1)

@@ -29,7 +29,10 @@ def _exchange_tokens(
     max_length: tl.tensor,
 ) -> None:
     rows = tl.program_id(0) * _PIECE + tl.arange(0, _PIECE)
-    slot, token = tl.load(slots + rows, rows < size, NO_SLOT), tl.load(tokens + rows, rows < size, 0)
+    slot, token = (
+        tl.load(slots + rows, rows < size, NO_SLOT),
+        tl.load(tokens + rows, rows < size, 0),
+    )
     token = tl.load(last_draw + slot, token == PENDING, token)
     tl.store(out + rows, token, rows < size)
     position = tl.load(positions + rows, rows < size, 0)

@@ -29,7 +29,9 @@ def _embed(
 ) -> None:
     row, columns = tl.program_id(0).to(tl.int64), tl.program_id(1) * PIECE + tl.arange(0, PIECE)
     source = table + tl.load(tokens + row).to(tl.int64) * stride
-    tl.store(out + row * stride + columns, tl.load(source + columns, columns < width), columns < width)
+    tl.store(
+        out + row * stride + columns, tl.load(source + columns, columns < width), columns < width
+    )
 
 
 def embed(table: Tensor, tokens: Tensor) -> Tensor:

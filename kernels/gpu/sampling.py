@@ -255,11 +255,19 @@ def _finish(
                 peaks = tl.load(summary.kept_peak + at, real, MASKED)
                 masses = tl.load(summary.kept_mass + at, real, 0)
                 cold = tl.div_rn(1.0, tl.load(settings.temperature + slot))
-                logprob = _report(kept, peaks, masses, cold, token, top, tokens, logprobs, VOCABULARY)
+                logprob = _report(
+                    kept, peaks, masses, cold, token, top, tokens, logprobs, VOCABULARY
+                )
             tl.store(logprobs, logprob)
 
 
-TUNE = dict(plain=dict(num_warps=4), scan=dict(num_warps=8), sift=dict(num_warps=4), cut=dict(COLUMNS=512, num_warps=16), draw=dict(num_warps=4))
+TUNE = dict(
+    plain=dict(num_warps=4),
+    scan=dict(num_warps=8),
+    sift=dict(num_warps=4),
+    cut=dict(COLUMNS=512, num_warps=16),
+    draw=dict(num_warps=4),
+)
 
 
 def read(
@@ -277,17 +285,17 @@ def read(
     commit[(count,)](*state, max_length, vocabulary, **EXACT)
     _scan[chunks, count](
         *(logits, *state, summary, stage, stride, max_length, drawable, vocabulary, plain),
-        **TUNE['plain' if plain else 'scan'],
+        **TUNE["plain" if plain else "scan"],
         **EXACT,
     )
     if not plain:
         groups = stage.group_peaks.shape[1]
         lanes = triton.next_power_of_2(groups)
         truncation.bound[(count,)](*state, stage, max_length, groups, lanes, num_warps=1, **EXACT)
-        truncation.sift[chunks, count](settings, rows, stage, **TUNE['sift'], **EXACT)
+        truncation.sift[chunks, count](settings, rows, stage, **TUNE["sift"], **EXACT)
         width = stage.candidates.shape[1]
-        truncation.cut[(count,)](settings, rows, stage, width, **TUNE['cut'], **EXACT)
-        _draw_staged[chunks, count](*state, summary, stage, max_length, **TUNE['draw'], **EXACT)
+        truncation.cut[(count,)](settings, rows, stage, width, **TUNE["cut"], **EXACT)
+        _draw_staged[chunks, count](*state, summary, stage, max_length, **TUNE["draw"], **EXACT)
     _finish[(count,)](
         *(logits, *state, summary, stage, out, stride, out.tokens.stride(0), max_length),
         *(vocabulary, chunks, triton.next_power_of_2(chunks)),

@@ -34,7 +34,9 @@ _DEPTH = tl.constexpr(8)  # rows of a grid; a thread holds whole columns, so the
 
 
 @triton.jit
-def staged_slot(settings: "Settings[tl.tensor]", rows: "Rows[tl.tensor]", row: tl.tensor) -> tl.tensor:
+def staged_slot(
+    settings: "Settings[tl.tensor]", rows: "Rows[tl.tensor]", row: tl.tensor
+) -> tl.tensor:
     """The row's slot if it draws from a stage, and otherwise NO_SLOT."""
     slot = tl.load(rows.slot + row).to(tl.int64)
     staged = tl.load(settings.staged + slot, slot != NO_SLOT, 0) != 0
@@ -88,7 +90,7 @@ def bound(
         tl.store(stage.bound + row, tl.maximum(lowest, floor))
         tl.store(stage.top_p + row, top_p)
         tl.store(stage.mass + row, 0)
-        tl.store(stage.count + row, 0)
+        tl.store(stage.found + row, 0)
 
 
 @triton.jit
@@ -110,7 +112,9 @@ def _number(chosen: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
 
 
 @triton.jit
-def sift(settings: "Settings[tl.tensor]", rows: "Rows[tl.tensor]", stage: "Stage[tl.tensor]") -> None:
+def sift(
+    settings: "Settings[tl.tensor]", rows: "Rows[tl.tensor]", stage: "Stage[tl.tensor]"
+) -> None:
     chunk, row = tl.program_id(0), tl.program_id(1).to(tl.int64)
     slot = staged_slot(settings, rows, row)
     if slot != NO_SLOT:
@@ -126,7 +130,7 @@ def sift(settings: "Settings[tl.tensor]", rows: "Rows[tl.tensor]", stage: "Stage
                 mass = tl.sum(tl.where(scores >= tl.load(stage.floor + row), weights, 0))
                 tl.atomic_add(stage.mass + row, mass, sem="relaxed")
             places, found = _number(scores >= lowest)
-            start = first * CHUNK + tl.atomic_add(stage.count + row, found, sem="relaxed")
+            start = first * CHUNK + tl.atomic_add(stage.found + row, found, sem="relaxed")
             tl.store(stage.candidates + start + places, rank(scores, tokens), scores >= lowest)
 
 
@@ -134,7 +138,9 @@ def sift(settings: "Settings[tl.tensor]", rows: "Rows[tl.tensor]", stage: "Stage
 def _weights(
     keys: tl.tensor, real: tl.tensor, peak: tl.tensor, coldness: tl.tensor, BY_MASS: tl.constexpr
 ) -> tl.tensor:
-    return tl.where(real, weight(score_of(keys), peak, coldness), 0) if BY_MASS else real.to(tl.int64)
+    return (
+        tl.where(real, weight(score_of(keys), peak, coldness), 0) if BY_MASS else real.to(tl.int64)
+    )
 
 
 @triton.jit
@@ -239,9 +245,12 @@ def cut(
     row = tl.program_id(0).to(tl.int64)
     slot = staged_slot(settings, rows, row)
     if slot != NO_SLOT:
-        candidates, count = stage.candidates + row * WIDTH, tl.load(stage.count + row)
+        candidates, count = stage.candidates + row * WIDTH, tl.load(stage.found + row)
         top_k, top_p = tl.load(settings.top_k + slot), tl.load(stage.top_p + row)
-        peak, coldness = tl.load(stage.peak + row), tl.div_rn(1.0, tl.load(settings.temperature + slot))
+        peak, coldness = (
+            tl.load(stage.peak + row),
+            tl.div_rn(1.0, tl.load(settings.temperature + slot)),
+        )
         low, high = rank(tl.load(stage.bound + row), 0x7FFFFFFF), rank(peak, 0)
         if (top_k > 0) & (count > top_k):
             goal = top_k.to(tl.int64)

@@ -32,7 +32,7 @@ class Stage(NamedTuple, Generic[A]):
     bound: A  # no token under this score is kept; at least `floor`
     top_p: A  # after decay
     mass: A  # int64, of all that min-p keeps
-    count: A  # int32 candidates
+    found: A  # int32 candidates
     candidates: A  # int64 [rows, chunks · CHUNK] ranks at or above `bound`, in no order
     cut: A  # int64 the lowest rank kept
 
@@ -56,7 +56,7 @@ def new_stage(logits: Tensor) -> Stage[Tensor]:
         bound=new(torch.float32),
         top_p=new(torch.float32),
         mass=new(torch.int64),
-        count=new(torch.int32),
+        found=new(torch.int32),
         candidates=new(torch.int64, width),
         cut=new(torch.int64),
     )

@@ -4,13 +4,13 @@ import json
 import os
 from pathlib import Path
 
+import models
 import pytest
 import torch
+from models import PROSE, SMOLLM2, random_tokens, reference_logprobs
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-import models
 from isotoken import LLM, SamplingParams
-from models import PROSE, SMOLLM2, random_tokens, reference_logprobs
 
 
 def errors(llm, tokens, reference):
@@ -81,7 +81,9 @@ def test_greedy_tokens_with_a_repetition_penalty_are_those_of_transformers(tiny,
     )
     with LLM(tiny, device="cpu") as llm:
         params = SamplingParams(temperature=0, max_tokens=60, repetition_penalty=penalty)
-        assert prompt + llm.generate([prompt], params)[0].outputs[0].token_ids == expected[0].tolist()
+        assert (
+            prompt + llm.generate([prompt], params)[0].outputs[0].token_ids == expected[0].tolist()
+        )
 
 
 @pytest.mark.gpu

@@ -10,12 +10,12 @@ from pathlib import Path
 
 import pytest
 import torch
-
 import traffic
-from isotoken import LLM, SamplingParams
-from isotoken.engine.schedule.padding import Ladder
 from models import TINY_LENGTH, random_tokens
 from traffic import alone, among, crowd, generate, probes, promised, record_steps
+
+from isotoken import LLM, SamplingParams
+from isotoken.engine.schedule.padding import Ladder
 
 LLAMA_8B_LAYER = {
     "model_type": "llama",
@@ -95,7 +95,9 @@ def test_at_every_padded_size(start, expected):
         ]
         assert promised(generate(llm, [*fillers, (prompt, params)])[-1]) == expected[1]
     for size in ladder.up_to(256):
-        decoders = [([5 + i], SamplingParams(max_tokens=6, ignore_eos=True)) for i in range(size - 1)]
+        decoders = [
+            ([5 + i], SamplingParams(max_tokens=6, ignore_eos=True)) for i in range(size - 1)
+        ]
         assert promised(generate(llm, [*decoders, (prompt, params)])[-1]) == expected[1]
     assert set(steps) >= set(ladder.sizes)
 
@@ -111,7 +113,9 @@ def test_for_every_chunking(start, expected, budget):
 def test_on_prefix_cache_hits(start, expected):
     llm = start()
     cold, warm = generate(llm, probes()), generate(llm, probes())
-    assert [promised(result) for result in cold] == [promised(result) for result in warm] == expected
+    assert (
+        [promised(result) for result in cold] == [promised(result) for result in warm] == expected
+    )
     assert [result.usage.cached_tokens for result in cold] == [0] * 7
     # A hit stops short of the first position to be read, which for the echo is position 0.
     assert [result.usage.cached_tokens for result in warm] == [0, 0, 0, 64, 448, 960, 0]

@@ -4,8 +4,8 @@ from dataclasses import dataclass
 
 import pytest
 import torch
-
 from harness import ops_for, rows_of
+
 from isotoken import StartupError
 from isotoken.kernels.ops import Heads
 

@@ -6,7 +6,6 @@ from fractions import Fraction
 import numpy as np
 import pytest
 import torch
-
 from harness import noise, ops_for, rows_of, same_bits
 from kernel_checks import AttentionCase, assert_close, check_norm_and_gate, check_product
 
@@ -26,7 +25,9 @@ def ops(device, dtype):
 def test_a_product_is_right_and_the_same_at_every_batch_size(ops, dtype):
     for x, weight, whole in check_product(ops, dtype):
         for count in 1, 2, 3, 5, 6, 7, 13, 97:
-            assert same_bits(ops.linear(rows_of(ops, x[3 : 3 + count]), weight), whole[3 : 3 + count])
+            assert same_bits(
+                ops.linear(rows_of(ops, x[3 : 3 + count]), weight), whole[3 : 3 + count]
+            )
 
 
 def test_a_cpu_product_is_one_chain_of_fused_multiply_adds():

@@ -1,12 +1,12 @@
 """Draws follow the distribution, and are independent. Seeds are fixed, so nothing here is flaky."""
 
+import formulas
 import numpy as np
 import pytest
 import torch
+from harness import Bench, noise, ops_for, sampling
 from scipy import stats
 
-import formulas
-from harness import Bench, noise, ops_for, sampling
 from isotoken.sampler.seeds import choice_seed
 
 ROWS = 2048

@@ -2,7 +2,6 @@
 
 import pytest
 import torch
-
 from harness import Bench, noise, ops_for, sampling
 from sampler_cases import everything_read, random_rows
 
@@ -62,7 +61,9 @@ def test_state_built_step_by_step_equals_that_of_a_fork_or_a_resumed_sequence(be
     bench.sampler.admit(0, STATEFUL, tokens, 3)
     for length in range(3, 11):
         bench.sampler.admit(1, STATEFUL, tokens[:length], 3)  # also reuses the slot each time
-        stepped, forked = bench.read_rows(logits.repeat(2, 1), [0, 1], [length - 1] * 2, [length] * 2)
+        stepped, forked = bench.read_rows(
+            logits.repeat(2, 1), [0, 1], [length - 1] * 2, [length] * 2
+        )
         assert stepped == forked
 
 

@@ -1,15 +1,15 @@
 """Every stage of the sampler against its float64 formula."""
 
+import formulas
 import numpy as np
 import pytest
 import torch
+from harness import Bench, mask_of, noise, ops_for, sampling
 from hypothesis import given, settings
 from hypothesis import strategies as st
-
-import formulas
-from harness import Bench, mask_of, noise, ops_for, sampling
-from isotoken.kernels.ops import BAD_LOGITS, NOTHING_ALLOWED
 from sampler_cases import KINDS, logits_of
+
+from isotoken.kernels.ops import BAD_LOGITS, NOTHING_ALLOWED
 
 VOCABULARIES = 49_152, 50_257, 128_256, 262_144
 SMALL = 50_257
@@ -65,7 +65,9 @@ def test_raw_logprobs_are_the_log_softmax_whatever_the_settings(sized, kind, see
     expected = formulas.log_softmax(logits.double().numpy())
     assert list(reading.top) == np.argsort(-logits.numpy(), kind="stable")[:20].tolist()
     np.testing.assert_allclose(list(reading.top.values()), expected[list(reading.top)], atol=4e-6)
-    assert reading.logprob == reading.raw_logprob == pytest.approx(expected[reading.token], abs=4e-6)
+    assert (
+        reading.logprob == reading.raw_logprob == pytest.approx(expected[reading.token], abs=4e-6)
+    )
 
 
 @settings(max_examples=30)

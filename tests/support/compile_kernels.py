@@ -7,10 +7,10 @@ import sys
 
 import torch
 import triton
+from harness import Bench, batch_of, ops_for, sampling
 from triton.backends.compiler import GPUTarget
 from triton.runtime.jit import JITFunction
 
-from harness import Bench, batch_of, ops_for, sampling
 from isotoken.kernels.gpu import attention, matmul
 from isotoken.kernels.ops import HeadNorms, Heads
 

@@ -4,11 +4,11 @@ import sys
 
 import numpy as np
 import torch
-
 from harness import SOME_HEADS, ops_for
-from isotoken.kernels.gpu import attention
 from kernel_checks import AttentionCase, assert_close, check_norm_and_gate, check_product
 from sampler_cases import everything_read
+
+from isotoken.kernels.gpu import attention
 
 
 def layers():

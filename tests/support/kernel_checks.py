@@ -4,8 +4,8 @@ The same checks run on the CPU, on a GPU and under Triton's interpreter.
 """
 
 import torch
-
 from harness import SOME_HEADS, batch_of, noise, rows_of, same_bits
+
 from isotoken.kernels.ops import HeadNorms
 
 TABLE = [7, 3, 9, 1, 12, 5, 2, 11, 4, 10]  # ten blocks, so two segments

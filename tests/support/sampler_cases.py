@@ -3,7 +3,6 @@
 import random
 
 import torch
-
 from harness import Bench, mask_of, noise, sampling
 
 

@@ -3,8 +3,9 @@
 import random
 import struct
 
-from isotoken import SamplingParams
 from models import random_tokens
+
+from isotoken import SamplingParams
 
 SETTINGS = [
     {"temperature": 0},

@@ -1,0 +1,34 @@
+# `make serve` and `make test` each create the environment in .venv if it is missing.
+#
+#   make serve ARGS="Qwen/Qwen3-0.6B --port 8001"
+#   make test ARGS="-k promise"
+#   make serve TORCH="torch==2.13.0"     # choose the torch that a new environment gets
+
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+# Any torch from 2.11 on works. This is the release that CI tests.
+TORCH ?= torch==2.13.0
+
+.PHONY: serve test lint
+
+serve: $(VENV)/installed
+	exec $(BIN)/isotoken serve $(ARGS)
+
+test: $(VENV)/installed-dev
+	$(BIN)/pytest $(ARGS)
+
+lint: $(VENV)/installed-dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	mkdir -p build/types && ln -sfn ../.. build/types/isotoken
+	$(BIN)/mypy
+
+$(VENV)/installed: pyproject.toml
+	test -x $(BIN)/pip || $(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install --quiet "$(TORCH)" -e .
+	touch $@
+
+$(VENV)/installed-dev: $(VENV)/installed
+	$(BIN)/pip install --quiet -e ".[dev]"
+	touch $@

@@ -1,0 +1,38 @@
+"""Chat messages in OpenAI's shape, for HTTP and Python alike. Only text is supported."""
+
+from typing import Annotated, Any, ClassVar, Literal
+
+from pydantic import Field, field_validator
+
+from ...sampler.fields import Text
+from ...sampler.options import Options
+
+
+class TextPart(Options):
+    IGNORED = frozenset({"prompt_cache_breakpoint"})
+
+    type: Literal["text"]
+    text: Text
+
+
+class Message(Options):
+    # What a reply's message holds besides its text, so that clients can send it back as it came.
+    NEUTRAL: ClassVar = {"tool_calls": [[]], "annotations": [[]], "refusal": [], "audio": []}
+
+    role: Literal["system", "developer", "user", "assistant"]
+    content: Annotated[list[TextPart], Field(fail_fast=True)]
+    name: Text | None = None
+
+    @field_validator("content", mode="before", json_schema_input_type=str | list[TextPart])
+    @classmethod
+    def _as_parts(cls, content: Any) -> Any:
+        return [{"type": "text", "text": content}] if isinstance(content, str) else content
+
+
+class Chat(Options):
+    """A conversation, and how to lay it out for the model."""
+
+    messages: Annotated[list[Message], Field(min_length=1, fail_fast=True)]
+    add_generation_prompt: bool | None = None  # true, unless the final message is continued
+    continue_final_message: bool = False
+    chat_template_kwargs: dict[str, Any] = Field(default={})

@@ -1,0 +1,104 @@
+"""The server's side of the engine: send requests in, and route each update to its reply.
+
+Updates are queued without waiting for the client, so a slow reader stalls nobody.
+"""
+
+import asyncio
+from collections.abc import AsyncIterator, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+
+from ..engine.request import Request, Update
+from . import channel
+from .errors import ApiError, failed
+from .metrics import Metrics, Stopwatch
+from .process import Streams
+
+Inbox = asyncio.Queue[Update | ApiError]
+
+
+@dataclass(frozen=True)
+class _Open:
+    request: Request
+    inbox: Inbox
+    stopwatch: Stopwatch
+
+
+class Bridge:
+    def __init__(self, streams: Streams, metrics: Metrics, capacity: int) -> None:
+        """`capacity` is how many sequences may be running or queued before requests get a 429."""
+        self._reader, self._writer = streams
+        self._metrics = metrics
+        self._capacity = capacity
+        self._open: dict[int, _Open] = {}
+        self._sequences = 0
+        self.closed: str | None = None  # the reason, once no request is taken any more
+
+    def check_room(self) -> None:
+        if self.closed is not None:
+            raise ApiError(503, self.closed)
+        if self._sequences >= self._capacity:
+            self._metrics.refused.inc()
+            message = "the queue is full; try again shortly"
+            raise ApiError(429, message, code="queue_full", headers={"Retry-After": "1"})
+
+    @contextmanager
+    def submit(self, requests: list[Request], arrived: float) -> Iterator[AsyncIterator[Update]]:
+        """Yields the requests' updates. Leaving the block aborts whatever is unfinished."""
+        self.check_room()
+        inbox: Inbox = asyncio.Queue()
+        for request in requests:
+            self._open[request.id] = _Open(request, inbox, Stopwatch(arrived))
+            self._sequences += request.sampling.candidates
+        try:
+            self._writer.write(channel.frame(channel.Submit(requests)))
+            yield _updates(inbox, len(requests))
+        finally:
+            unfinished = [request.id for request in requests if request.id in self._open]
+            for request_id in unfinished:
+                self._forget(request_id)
+                self._metrics.aborted.inc()
+            if unfinished and not self._writer.is_closing():
+                self._writer.write(channel.frame(channel.Abort(unfinished)))
+
+    async def relay(self) -> None:
+        """Route the engine's reports. Returns only if its process has died."""
+        with suppress(EOFError, OSError):
+            while True:
+                self._route(await channel.receive(self._reader))
+
+    def close(self, reason: str) -> None:
+        """Fail every open request now, and any that come later."""
+        self.closed = reason
+        for inbox in {entry.inbox for entry in self._open.values()}:
+            inbox.put_nowait(ApiError(503, reason))
+
+    def _route(self, report: channel.Report) -> None:
+        metrics = self._metrics
+        metrics.step(report.stats)
+        for request_id, cached in report.milestones.scheduled.items():
+            if entry := self._open.get(request_id):
+                metrics.scheduled(entry.stopwatch, len(entry.request.prompt), cached)
+        for request_id in report.milestones.first_token:
+            if entry := self._open.get(request_id):
+                metrics.first_token(entry.stopwatch)
+        for update in report.updates:
+            if entry := self._open.get(update.request_id):
+                entry.inbox.put_nowait(update)
+                metrics.update(entry.stopwatch, update, entry.request.sampling.candidates)
+                if update.last:
+                    self._forget(update.request_id)
+
+    def _forget(self, request_id: int) -> None:
+        self._sequences -= self._open.pop(request_id).request.sampling.candidates
+
+
+async def _updates(inbox: Inbox, unfinished: int) -> AsyncIterator[Update]:
+    while unfinished:
+        update = await inbox.get()
+        if isinstance(update, ApiError):
+            raise update
+        if update.failure is not None:
+            raise failed(update.failure)
+        unfinished -= update.last
+        yield update

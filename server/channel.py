@@ -1,0 +1,55 @@
+"""Messages between the server and its engine process: pickles on a private socket pair."""
+
+import asyncio
+import pickle
+from dataclasses import dataclass
+from typing import Any, BinaryIO
+
+from ..engine.intake import Intake
+from ..engine.request import Request, Update
+from ..engine.stats import Milestones, Stats
+
+_HEADER = 8  # bytes that give the pickle's length
+
+
+@dataclass(frozen=True)
+class Ready:
+    """The engine's first message, unless that is a StartupError."""
+
+    intake: Intake
+    fingerprint: str
+
+
+@dataclass(frozen=True)
+class Submit:
+    requests: list[Request]
+
+
+@dataclass(frozen=True)
+class Abort:
+    request_ids: list[int]
+
+
+@dataclass(frozen=True)
+class Report:
+    """One step's news."""
+
+    updates: list[Update]
+    milestones: Milestones
+    stats: Stats
+
+
+def frame(message: object) -> bytes:
+    data = pickle.dumps(message, pickle.HIGHEST_PROTOCOL)
+    return len(data).to_bytes(_HEADER, "little") + data
+
+
+def read(stream: BinaryIO) -> Any:
+    """The next message. Raises EOFError once the other side has gone."""
+    return pickle.loads(stream.read(int.from_bytes(stream.read(_HEADER), "little")))
+
+
+async def receive(reader: asyncio.StreamReader) -> Any:
+    """Like `read`. asyncio's IncompleteReadError is an EOFError."""
+    length = int.from_bytes(await reader.readexactly(_HEADER), "little")
+    return pickle.loads(await reader.readexactly(length))

@@ -1,0 +1,96 @@
+"""`POST /v1/chat/completions`."""
+
+import time
+from dataclasses import dataclass, replace
+from typing import cast
+
+from fastapi import APIRouter, Response
+from starlette.concurrency import run_in_threadpool
+
+from ..engine.intake import Intake
+from ..engine.request import Completion, PromptLogprobs, Request
+from .bodies import ChatBody
+from .guards import GuardedRoute
+from .reply import Reply
+from .service import TheService
+from .shapes import (
+    ChatChoice,
+    ChatLogprob,
+    ChatLogprobs,
+    ChatMessage,
+    ChatReply,
+    Choice,
+    TopLogprob,
+)
+from .spelling import Speller, finite
+
+router = APIRouter(route_class=GuardedRoute)
+
+
+@router.post("/v1/chat/completions", response_model=ChatReply)
+async def create_chat_completion(body: ChatBody, service: TheService) -> Response:
+    """Answer a conversation. With `stream`, the reply is server-sent events."""
+    arrived = time.monotonic()
+    service.check_address(body)
+    service.bridge.check_room()
+    request = await run_in_threadpool(_request, service.intake, body)  # it tokenises
+    speller = Speller(service.intake.tokenizer, body.return_tokens_as_token_ids)
+    return Reply(service, body, [request], ChatFormat(speller, body.stream), arrived)
+
+
+def _request(intake: Intake, body: ChatBody) -> Request:
+    [sampling] = body.per_prompt(1)
+    sampling = replace(
+        sampling,
+        logprobs=(body.top_logprobs or 0) if body.logprobs else None,
+        max_tokens=body.max_completion_tokens or sampling.max_tokens,
+    )
+    return intake.chat_request(intake.render(body), sampling, body.stream)
+
+
+@dataclass
+class ChatFormat:
+    speller: Speller
+    stream: bool
+    id_prefix: str = "chatcmpl"
+
+    def object_name(self) -> str:
+        return "chat.completion.chunk" if self.stream else "chat.completion"
+
+    def choices(
+        self,
+        base: Choice,
+        output: Completion,
+        prompt: int,
+        scores: PromptLogprobs | None,
+        first: bool,
+    ) -> list[ChatChoice]:
+        choice = cast(ChatChoice, {**base, "logprobs": self._logprobs(output)})
+        if not self.stream:
+            choice["message"] = ChatMessage(role="assistant", content=output.text, refusal=None)
+            return [choice]
+        choice["delta"] = ChatMessage(content=output.text)
+        if not first:
+            return [choice]
+        # The role gets a chunk of its own, as from OpenAI; their SDK's accumulator expects that.
+        role = ChatMessage(role="assistant", content="", refusal=None)
+        index, seed = base["index"], base["seed"]
+        opening = ChatChoice(index=index, finish_reason=None, seed=seed, logprobs=None, delta=role)
+        return [opening, choice]
+
+    def _logprobs(self, output: Completion) -> ChatLogprobs | None:
+        if output.token_logprobs is None or output.top_logprobs is None:
+            return None
+        rows = zip(output.token_ids, output.token_logprobs, output.top_logprobs, strict=True)
+        content: list[ChatLogprob] = [
+            {
+                **self._entry(token, value),
+                "top_logprobs": [self._entry(*item) for item in top.items()],
+            }
+            for token, value, top in rows
+        ]
+        return {"content": content, "refusal": None}
+
+    def _entry(self, token: int, logprob: float) -> TopLogprob:
+        piece = list(self.speller.piece(token)) or None
+        return {"token": self.speller.spell(token), "logprob": finite(logprob), "bytes": piece}

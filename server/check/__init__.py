@@ -1,0 +1,1 @@
+"""`isotoken check`: is an OpenAI-compatible server, ours or anyone's, reproducible?"""

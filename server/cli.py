@@ -1,0 +1,146 @@
+"""The command line. Each command imports what it needs, so that `--help` is quick."""
+
+import json
+from typing import Annotated, Any, NoReturn
+
+import typer
+
+from ..engine.config import DEFAULT_MODEL, EngineConfig
+from ..kernels.errors import StartupError
+from .config import ServerConfig
+
+app = typer.Typer(
+    help="An OpenAI-compatible inference server whose replies never depend on its load.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+)
+
+_SERVER, _ENGINE = ServerConfig(), EngineConfig()
+
+
+def _flag(name: str, panel: str, meaning: str, **more: Any) -> Any:
+    return typer.Option(envvar=f"ISOTOKEN_{name}", rich_help_panel=panel, help=meaning, **more)
+
+
+@app.command()
+def serve(
+    model: Annotated[
+        str, typer.Argument(envvar="ISOTOKEN_MODEL", help="A name on the Hub, or a folder.")
+    ] = DEFAULT_MODEL,
+    host: Annotated[str, _flag("HOST", "Server", "The address to listen on.")] = _SERVER.host,
+    port: Annotated[
+        int, _flag("PORT", "Server", "0 takes any free port.", min=0, max=65535)
+    ] = _SERVER.port,
+    api_key: Annotated[
+        str | None, _flag("API_KEY", "Server", "Required on all routes but /health and /metrics.")
+    ] = None,
+    served_model_name: Annotated[
+        str | None, _flag("SERVED_MODEL_NAME", "Server", "The model's name in the API.")
+    ] = None,
+    max_queued_requests: Annotated[
+        int, _flag("MAX_QUEUED_REQUESTS", "Server", "Choices that may wait; then a 429.", min=0)
+    ] = _SERVER.max_queued_requests,
+    drain_seconds: Annotated[
+        float, _flag("DRAIN_SECONDS", "Server", "Time to finish after SIGTERM.", min=0, max=86400)
+    ] = _SERVER.drain_seconds,
+    device: Annotated[str, _flag("DEVICE", "Model", "auto, cpu, cuda or cuda:N.")] = _ENGINE.device,
+    dtype: Annotated[
+        str, _flag("DTYPE", "Model", "auto (the checkpoint's), bfloat16, float16 or float32.")
+    ] = _ENGINE.dtype,
+    revision: Annotated[
+        str | None, _flag("REVISION", "Model", "A branch, tag or commit on the Hub.")
+    ] = None,
+    max_model_len: Annotated[
+        int | None, _flag("MAX_MODEL_LEN", "Model", "Prompt and reply; the model's by default.")
+    ] = None,
+    chat_template: Annotated[
+        str | None, _flag("CHAT_TEMPLATE", "Model", "A Jinja file, or the template itself.")
+    ] = None,
+    load_format: Annotated[
+        str, _flag("LOAD_FORMAT", "Model", "auto, or dummy for random weights from the config.")
+    ] = _ENGINE.load_format,
+    deterministic: Annotated[
+        bool, _flag("DETERMINISTIC", "Mode", "Off: torch's own products, and no promise.")
+    ] = _ENGINE.deterministic,
+    max_num_seqs: Annotated[
+        int, _flag("MAX_NUM_SEQS", "Capacity", "Sequences that run at once.")
+    ] = _ENGINE.max_num_seqs,
+    max_num_batched_tokens: Annotated[
+        int | None,
+        _flag("MAX_NUM_BATCHED_TOKENS", "Capacity", "In a step: 8192 on a GPU, 512 on the CPU."),
+    ] = None,
+    gpu_memory_utilization: Annotated[
+        float, _flag("GPU_MEMORY_UTILIZATION", "Capacity", "The most of a GPU's memory to use.")
+    ] = _ENGINE.gpu_memory_utilization,
+    kv_cache_tokens: Annotated[
+        int | None,
+        _flag("KV_CACHE_TOKENS", "Capacity", "The cache's size; from memory by default."),
+    ] = None,
+    enable_prefix_caching: Annotated[
+        bool, _flag("ENABLE_PREFIX_CACHING", "Capacity", "Share cached prefixes between requests.")
+    ] = _ENGINE.enable_prefix_caching,
+    enforce_eager: Annotated[
+        bool, _flag("ENFORCE_EAGER", "Capacity", "Use no CUDA graphs.")
+    ] = _ENGINE.enforce_eager,
+    threads: Annotated[
+        int | None, _flag("THREADS", "Capacity", "For the CPU's kernels; one a core by default.")
+    ] = None,
+) -> None:
+    """Serve a model over HTTP."""
+    given = dict(locals())
+    from .serve import serve
+
+    if api_key is not None and not api_key.strip():
+        _fail("--api-key is empty; leave it out to serve without one", status=1)
+    server = ServerConfig(**{name: given.pop(name) for name in vars(_SERVER)})
+    try:
+        status = serve(server, EngineConfig.checked(**given))
+    except StartupError as error:
+        _fail(str(error), status=1)
+    raise typer.Exit(status)
+
+
+@app.command()
+def check(
+    url: Annotated[str, typer.Argument(help="The server, with or without /v1.")],
+    model: Annotated[
+        str | None, _flag("CHECK_MODEL", "Options", "The first that it lists by default.")
+    ] = None,
+    api_key: Annotated[str | None, _flag("API_KEY", "Options", "Sent as a bearer token.")] = None,
+    chat: Annotated[bool, _flag("CHECK_CHAT", "Options", "Use the chat route.")] = False,
+    rounds: Annotated[
+        int, _flag("CHECK_ROUNDS", "Options", "Runs under load.", min=1, max=100)
+    ] = 5,
+    concurrency: Annotated[
+        int, _flag("CHECK_CONCURRENCY", "Options", "Other requests at most.", min=1, max=256)
+    ] = 16,
+    max_tokens: Annotated[
+        int, _flag("CHECK_MAX_TOKENS", "Options", "In each reply.", min=1, max=4096)
+    ] = 32,
+    as_json: Annotated[bool, typer.Option("--json", help="Print JSON, not a table.")] = False,
+) -> None:
+    """Is an OpenAI-compatible server reproducible? Exits 0 if so, 1 if not, 2 if it cannot tell."""
+    from .check.client import CheckError, Client
+    from .check.trial import run_trial
+    from .check.verdict import show
+
+    try:
+        with Client(url, model, api_key, chat) as client:
+            verdict = run_trial(client, rounds, concurrency, max_tokens)
+    except CheckError as error:
+        _fail(str(error), status=2)
+    if as_json:
+        typer.echo(json.dumps(verdict.as_json(), indent=2))
+    else:
+        show(verdict)
+    raise typer.Exit(0 if verdict.reproducible else 1)
+
+
+def _fail(message: str, status: int) -> NoReturn:
+    typer.echo(f"isotoken: {message}", err=True)
+    raise typer.Exit(status)
+
+
+def main() -> None:
+    app(prog_name="isotoken")

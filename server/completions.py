@@ -1,0 +1,81 @@
+"""`POST /v1/completions`."""
+
+import time
+from collections.abc import Sequence
+
+from fastapi import APIRouter, Response
+from starlette.concurrency import run_in_threadpool
+
+from ..engine.intake import Intake
+from ..engine.request import Completion, PromptLogprobs
+from .bodies import CompletionBody
+from .guards import GuardedRoute
+from .reply import Reply
+from .service import TheService
+from .shapes import Choice, TextChoice, TextLogprobs, TextReply
+from .spelling import Speller, finite
+
+router = APIRouter(route_class=GuardedRoute)
+
+
+@router.post("/v1/completions", response_model=TextReply)
+async def create_completion(body: CompletionBody, service: TheService) -> Response:
+    """Continue one prompt or several. With `stream`, the reply is server-sent events."""
+    arrived = time.monotonic()
+    service.check_address(body)
+    service.bridge.check_room()
+    prepared = await run_in_threadpool(TextFormat, service.intake, body)  # it tokenises
+    return Reply(service, body, prepared.requests, prepared, arrived)
+
+
+class TextFormat:
+    id_prefix = "cmpl"
+
+    def __init__(self, intake: Intake, body: CompletionBody) -> None:
+        pairs = zip(body.prompts, body.per_prompt(len(body.prompts)), strict=True)
+        self.requests = [
+            intake.request(prompt, sampling, body.stream) for prompt, sampling in pairs
+        ]
+        self._echoes = [
+            intake.echo(prompt, request) if request.sampling.echo else ("", [])
+            for prompt, request in zip(body.prompts, self.requests, strict=True)
+        ]
+        self._speller = Speller(intake.tokenizer, body.return_tokens_as_token_ids)
+
+    def object_name(self) -> str:
+        return "text_completion"
+
+    def choices(
+        self,
+        base: Choice,
+        output: Completion,
+        prompt: int,
+        scores: PromptLogprobs | None,
+        first: bool,
+    ) -> list[TextChoice]:
+        echo, echo_offsets = self._echoes[prompt]
+        logprobs = None
+        if output.token_logprobs is not None and output.top_logprobs is not None:
+            logprobs = TextLogprobs(tokens=[], token_logprobs=[], top_logprobs=[], text_offset=[])
+            if first and scores is not None:
+                tokens = self.requests[prompt].prompt
+                self._extend(logprobs, tokens, scores.token_logprobs, scores.top_logprobs)
+                logprobs["text_offset"] += echo_offsets
+            self._extend(logprobs, output.token_ids, output.token_logprobs, output.top_logprobs)
+            logprobs["text_offset"] += [len(echo) + offset for offset in output.text_offsets]
+        return [
+            {**base, "text": echo + output.text if first else output.text, "logprobs": logprobs}
+        ]
+
+    def _extend(
+        self,
+        logprobs: TextLogprobs,
+        tokens: list[int],
+        values: Sequence[float | None],
+        tops: Sequence[dict[int, float] | None],
+    ) -> None:
+        for token, value, top in zip(tokens, values, tops, strict=True):
+            logprobs["tokens"].append(self._speller.spell(token))
+            logprobs["token_logprobs"].append(None if value is None else finite(value))
+            keyed = None if value is None else self._speller.keyed(top or {}, token, value)
+            logprobs["top_logprobs"].append(keyed)

@@ -1,0 +1,162 @@
+"""Send a reply, whole or as a stream, and free its work as soon as the client leaves."""
+
+import asyncio
+import json
+import time
+import uuid
+from collections.abc import AsyncIterator, Sequence
+from typing import Protocol
+
+from fastapi import Response
+from starlette.concurrency import run_in_threadpool
+from starlette.types import Receive, Scope, Send
+
+from ..engine.request import Completion, PromptLogprobs, Request, Update
+from .bodies import GenerationBody, StreamOptions
+from .errors import ApiError
+from .service import Service
+from .shapes import Choice, Envelope, UsageShape
+
+_STREAM_HEADERS = [
+    (b"content-type", b"text/event-stream; charset=utf-8"),
+    (b"cache-control", b"no-cache"),
+    (b"x-accel-buffering", b"no"),  # or nginx would hold the chunks back
+]
+_encode = json.JSONEncoder(separators=(",", ":"), allow_nan=False).encode
+
+
+class Format(Protocol):
+    """What differs between completions and chat."""
+
+    id_prefix: str
+
+    def object_name(self) -> str: ...
+
+    def choices(
+        self,
+        base: Choice,
+        output: Completion,
+        prompt: int,
+        scores: PromptLogprobs | None,
+        first: bool,
+    ) -> Sequence[Choice]:
+        """An output in this route's shape: one choice, or in a stream one for each chunk.
+
+        `prompt` is its prompt's place in the request. `first` marks a choice's first output.
+        """
+
+
+class Reply(Response):
+    def __init__(
+        self,
+        service: Service,
+        body: GenerationBody,
+        requests: list[Request],
+        format_: Format,
+        arrived: float,
+    ) -> None:
+        super().__init__()
+        self._bridge, self._body, self._format, self._arrived = (
+            service.bridge,
+            body,
+            format_,
+            arrived,
+        )
+        self._requests = requests
+        self._places = {request.id: place for place, request in enumerate(requests)}
+        self._envelope = Envelope(
+            id=f"{format_.id_prefix}-{uuid.uuid4().hex}",
+            object=format_.object_name(),
+            created=int(time.time()),
+            model=service.name,
+            system_fingerprint=service.fingerprint,
+        )
+        self._scores: dict[int, PromptLogprobs] = {}  # by the prompt's place
+        self._begun: set[int] = set()  # choices, by index
+        self._prompt_tokens = sum(len(request.prompt) for request in requests)
+        self._completion_tokens = self._cached_tokens = 0
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        with self._bridge.submit(self._requests, self._arrived) as updates:
+            work = self._stream(updates, send) if self._body.stream else self._whole(updates)
+            working, leaving = asyncio.create_task(work), asyncio.create_task(_hang_up(receive))
+            try:
+                done, _ = await asyncio.wait(
+                    [working, leaving], return_when=asyncio.FIRST_COMPLETED
+                )
+            finally:
+                working.cancel()
+                leaving.cancel()
+        if working in done and (response := working.result()) is not None:
+            await response(scope, receive, send)
+
+    async def _whole(self, updates: AsyncIterator[Update]) -> Response:
+        finished = [update async for update in updates]
+
+        def render() -> Response:
+            choices = [choice for update in finished for choice in self._choices(update)]
+            choices.sort(key=lambda choice: choice["index"])
+            self._completion_tokens = sum(u.usage.completion_tokens for u in finished if u.usage)
+            reply = {**self._envelope, "choices": choices, "usage": self._usage()}
+            return Response(_encode(reply), media_type="application/json")
+
+        return await run_in_threadpool(render)  # a long echo takes a while
+
+    async def _stream(self, updates: AsyncIterator[Update], send: Send) -> None:
+        await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
+        try:
+            async for update in updates:
+                if update.prompt_logprobs is None:
+                    events = self._events(update)
+                else:
+                    events = await run_in_threadpool(self._events, update)
+                await send({"type": "http.response.body", "body": events, "more_body": True})
+            ending = b""
+            if (self._body.stream_options or StreamOptions()).include_usage:
+                ending = _event({**self._envelope, "choices": [], "usage": self._usage()})
+        except ApiError as error:  # the status has gone out, so the error is an event
+            ending = _event(error.reply)
+        await send({"type": "http.response.body", "body": ending + b"data: [DONE]\n\n"})
+
+    def _events(self, update: Update) -> bytes:
+        choices, options = self._choices(update), self._body.stream_options
+        self._completion_tokens += sum(len(output.token_ids) for output in update.outputs)
+        usage: dict[str, UsageShape | None] = {}
+        if options is not None and (options.include_usage or options.continuous_usage_stats):
+            usage["usage"] = self._usage() if options.continuous_usage_stats else None
+        return b"".join(_event({**self._envelope, "choices": [one], **usage}) for one in choices)
+
+    def _choices(self, update: Update) -> list[Choice]:
+        place, choices = self._places[update.request_id], list[Choice]()
+        if update.prompt_logprobs is not None:
+            self._scores[place] = update.prompt_logprobs
+        if update.usage is not None:
+            self._cached_tokens += update.usage.cached_tokens
+        for output in update.outputs:
+            index = place * self._body.n + output.index
+            first = index not in self._begun
+            self._begun.add(index)
+            base = Choice(index=index, finish_reason=output.finish_reason, seed=output.seed)
+            if self._body.return_token_ids:
+                base["token_ids"] = output.token_ids
+                if first:
+                    base["prompt_token_ids"] = self._requests[place].prompt
+            choices += self._format.choices(base, output, place, self._scores.get(place), first)
+        return choices
+
+    def _usage(self) -> UsageShape:
+        return {
+            "prompt_tokens": self._prompt_tokens,
+            "completion_tokens": self._completion_tokens,
+            "total_tokens": self._prompt_tokens + self._completion_tokens,
+            "prompt_tokens_details": {"cached_tokens": self._cached_tokens},
+        }
+
+
+def _event(data: object) -> bytes:
+    return f"data: {_encode(data)}\n\n".encode()
+
+
+async def _hang_up(receive: Receive) -> None:
+    while (await receive())["type"] != "http.disconnect":
+        pass

@@ -1,0 +1,145 @@
+"""The server's life: bind, start the engine, serve, and drain."""
+
+import asyncio
+import contextlib
+import gc
+import logging
+import signal
+import socket
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
+
+import uvicorn
+
+from ..engine.config import EngineConfig
+from ..kernels.errors import StartupError
+from .config import ServerConfig
+from .logs import configure_logging
+from .process import Streams, engine_process
+
+if TYPE_CHECKING:
+    from .service import Service
+
+_log = logging.getLogger(__name__)
+
+_SIGNALS = signal.SIGINT, signal.SIGTERM
+_LAST_WORDS = 2.0  # seconds for errors to reach clients before their connections are cut
+
+
+def serve(config: ServerConfig, engine: EngineConfig) -> int:
+    """Run until a signal or the engine's death, and return the exit status."""
+    configure_logging()
+    factory = uvicorn.Config("unused", log_config=None).get_loop_factory()  # uvloop, if installed
+    with _bind(config) as listener, asyncio.Runner(loop_factory=factory) as runner:
+        try:
+            return runner.run(_run(config, engine, listener))
+        except asyncio.CancelledError:  # a signal came during start-up
+            return 0
+
+
+@contextlib.contextmanager
+def _bind(config: ServerConfig) -> Iterator[socket.socket]:
+    """Bound at once, so that a busy port is reported before the model loads."""
+    with contextlib.ExitStack() as stack:
+        with _port_errors(config):
+            found = socket.getaddrinfo(config.host, config.port, type=socket.SOCK_STREAM)
+            family, kind, protocol, _, address = min(
+                found, key=lambda entry: entry[0]
+            )  # IPv4 first
+            listener = stack.enter_context(socket.socket(family, kind, protocol))
+            listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+            listener.bind(address)
+        yield listener
+
+
+@contextlib.contextmanager
+def _port_errors(config: ServerConfig) -> Iterator[None]:
+    try:
+        yield
+    except (OSError, UnicodeError) as error:
+        raise StartupError(f"cannot listen on {config.host} port {config.port}: {error}") from error
+
+
+async def _run(config: ServerConfig, engine: EngineConfig, listener: socket.socket) -> int:
+    loop, task = asyncio.get_running_loop(), asyncio.current_task()
+    assert task is not None
+    for number in _SIGNALS:
+        loop.add_signal_handler(number, task.cancel)
+    async with engine_process() as streams:
+        service = await _connect(config, engine, streams)
+        server = _Server(service, config)
+        with _port_errors(config):
+            listener.listen()
+        host = f"[{config.host}]" if ":" in config.host else config.host
+        _log.info("Serving %s at http://%s:%d", service.name, host, listener.getsockname()[1])
+        gc.freeze()
+        return await server.run_with_engine(listener)
+
+
+async def _connect(config: ServerConfig, engine: EngineConfig, streams: Streams) -> "Service":
+    # These pull in torch. Importing them here lets the engine's process start meanwhile.
+    from . import channel
+    from .bridge import Bridge
+    from .metrics import Metrics
+    from .service import Service
+
+    reader, writer = streams
+    try:
+        writer.write(channel.frame(engine))
+        ready = await channel.receive(reader)
+    except (EOFError, OSError):
+        raise StartupError("the engine's process died while starting; is memory short?") from None
+    if isinstance(ready, StartupError):
+        raise ready
+    name = config.served_model_name or engine.model
+    metrics = Metrics(name)
+    bridge = Bridge(streams, metrics, engine.max_num_seqs + config.max_queued_requests)
+    return Service(name, ready.fingerprint, ready.intake, bridge, metrics)
+
+
+class _Server(uvicorn.Server):
+    def __init__(self, service: "Service", config: ServerConfig) -> None:
+        from .app import create_app
+
+        app = create_app(service, config.api_key)
+        # Idle connections outlast the clients' own, so that a client never reuses one as it closes.
+        super().__init__(
+            uvicorn.Config(app, log_config=None, lifespan="off", timeout_keep_alive=75)
+        )
+        self._bridge, self._drain_seconds = service.bridge, config.drain_seconds
+
+    @contextlib.contextmanager
+    def capture_signals(self) -> Iterator[None]:
+        for number in _SIGNALS:
+            asyncio.get_running_loop().add_signal_handler(number, self._drain)
+        yield
+
+    async def run_with_engine(self, listener: socket.socket) -> int:
+        serving = asyncio.create_task(self.serve([listener]))
+        relaying = asyncio.create_task(self._bridge.relay())
+        await asyncio.wait([serving, relaying], return_when=asyncio.FIRST_COMPLETED)
+        if died := relaying.done():
+            _log.error("The engine's process has died", exc_info=relaying.exception())
+            self._stop("the engine's process has died")
+        await serving
+        return int(died)
+
+    def _drain(self) -> None:
+        """Take no more connections, and let open requests finish. A second signal ends them."""
+        reason = "the server is shutting down"
+        if self.should_exit:
+            self._stop(reason)
+        else:
+            _log.info("Draining for at most %g s", self._drain_seconds)
+            self.should_exit = True
+            asyncio.get_running_loop().call_later(self._drain_seconds, self._stop, reason)
+
+    def _stop(self, reason: str) -> None:
+        self._bridge.close(reason)
+        self.should_exit = True
+        asyncio.get_running_loop().call_later(_LAST_WORDS, self._cut_connections)
+
+    def _cut_connections(self) -> None:
+        self.force_exit = True
+        for connection in list(self.server_state.connections):
+            connection.transport.abort()

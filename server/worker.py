@@ -1,0 +1,63 @@
+"""The engine's process. It lives exactly as long as its socket to the server."""
+
+import gc
+import os
+import signal
+import socket
+import sys
+import threading
+from queue import SimpleQueue
+from typing import Any
+
+from ..engine.engine import Engine
+from ..engine.startup import start_engine
+from ..kernels.errors import StartupError
+from . import channel
+from .logs import configure_logging
+
+
+def main(descriptor: int) -> None:
+    # Ctrl-C and service managers signal the whole group. The server drains, and then ends us.
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)
+    configure_logging()
+    connection = socket.socket(fileno=descriptor)
+    connection.set_inheritable(False)
+    inbox: SimpleQueue[Any] = SimpleQueue()
+    threading.Thread(target=_listen, args=(connection, inbox), daemon=True).start()
+    try:
+        engine = start_engine(inbox.get())
+    except StartupError as error:
+        connection.sendall(channel.frame(error))
+        return
+    gc.freeze()  # or each full collection would walk every object that torch has made
+    connection.sendall(channel.frame(channel.Ready(engine.intake, engine.fingerprint)))
+    while True:
+        if not engine.busy:
+            _obey(engine, inbox.get())
+        while not inbox.empty():
+            _obey(engine, inbox.get())
+        updates = engine.step()
+        connection.sendall(channel.frame(channel.Report(updates, engine.milestones, engine.stats)))
+
+
+def _obey(engine: Engine, command: channel.Submit | channel.Abort) -> None:
+    if isinstance(command, channel.Submit):
+        for request in command.requests:
+            engine.add(request)
+    else:
+        for request_id in command.request_ids:
+            engine.abort(request_id)
+
+
+def _listen(connection: socket.socket, inbox: SimpleQueue[Any]) -> None:
+    stream = connection.makefile("rb")
+    try:
+        while True:
+            inbox.put(channel.read(stream))
+    finally:  # the server has gone, however it went; this also cuts short a long start-up
+        os._exit(0)
+
+
+if __name__ == "__main__":
+    main(int(sys.argv[1]))
