@@ -1,0 +1,7 @@
+# docker compose -f compose.yaml -f compose.cpu.yaml up --build
+services:
+  isotoken:
+    build:
+      args:
+        DEVICE: cpu
+    deploy: !reset null
