@@ -16,7 +16,7 @@ from .model import memory
 from .model.checkpoint import Checkpoint
 from .model.decoder import Decoder, Loader
 from .model.dummy import DummyWeights
-from .model.families import ModelSpec, describe
+from .model.families import ModelSpec, describe, parse_config
 from .model.files import ModelFiles
 from .model.runner import Capacity, Runner, matrix_uses
 from .model.weights import Weights
@@ -43,14 +43,15 @@ def start_engine(config: EngineConfig) -> Engine:
 def _start(config: EngineConfig) -> Engine:
     began, device = time.monotonic(), _device(config.device)
     files = ModelFiles.open(config.model, config.revision)
-    spec = describe(files.json("config.json"))
+    spec = describe(parsed := parse_config(files.json("config.json")))
     length = _max_length(config, spec)
     memory.check_requested(config, length)
-    tokenizer = Tokenizer.load(files.folder)
+    tokenizer = Tokenizer.load(files.folder, parsed)
     template = ChatTemplate.load(tokenizer, config.chat_template)
     intake = Intake(tokenizer, template, _vocabulary(files, spec, tokenizer), length)
     weights = _weights(config, files)
     dtype = weights.dtype if config.dtype == "auto" else _DTYPES[config.dtype]
+    _log.info("Loading %s. The first start also compiles kernels, for about a minute", config.model)
     ops = open_ops(device, dtype, spec.heads, config.deterministic, config.threads)
     ops.activate()
     with progress("Loading weights", spec.layers) as done:

@@ -44,7 +44,7 @@ def first_problem(errors: Sequence[Mapping[str, Any]]) -> RequestError:
     """The first of pydantic's errors, as the field at fault and one line about it."""
     error = errors[0]
     # Parts in brackets are the tags of unions and pydantic's own marks, not the user's names.
-    path = [part for part in error["loc"] if not str(part).startswith(("(", "["))]
+    path = [*error["loc"][:1], *(p for p in error["loc"][1:] if not str(p).startswith(("(", "[")))]
     cause = error.get("ctx", {}).get("error")
     if isinstance(cause, RequestError):
         path, problem = [*path, cause.param], cause.args[1]

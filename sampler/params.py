@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import Field, field_validator, model_validator
 
 from .errors import RequestError
-from .fields import Count, OneOrMany, PerPrompt, Text, TokenId, plain
+from .fields import Count, OneOrMany, PerPrompt, TokenId, plain
 from .options import Options
 from .seeds import resolve_seed
 
@@ -19,7 +19,7 @@ MAX_STOP_LENGTH = 1024
 Choices = Annotated[int, Field(ge=1, le=MAX_CHOICES)]
 Fraction = Annotated[float, Field(ge=0, le=1)]
 Penalty = Annotated[float, Field(ge=-2, le=2)]
-Stop = Annotated[Text, Field(min_length=1, max_length=MAX_STOP_LENGTH)]
+Stop = Annotated[str, Field(min_length=1, max_length=MAX_STOP_LENGTH)]
 TokenIds = Annotated[list[TokenId], Field(fail_fast=True)]
 LogprobsMode = Literal["raw", "processed"]
 
@@ -111,7 +111,7 @@ class SamplingParams(Options):
 
     add_special_tokens: PerPrompt[bool] | None = None
     truncate_prompt_tokens: PerPrompt[Annotated[int, Field(ge=-1)]] | None = None
-    cache_salt: PerPrompt[Annotated[Text, Field(min_length=1, max_length=1024)]] | None = None
+    cache_salt: PerPrompt[Annotated[str, Field(min_length=1, max_length=1024)]] | None = None
 
     @field_validator("logit_bias", mode="before")
     @classmethod

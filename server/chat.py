@@ -9,6 +9,7 @@ from starlette.concurrency import run_in_threadpool
 
 from ..engine.intake import Intake
 from ..engine.request import Completion, PromptLogprobs, Request
+from ..sampler.errors import RequestError
 from .bodies import ChatBody
 from .guards import GuardedRoute
 from .reply import Reply
@@ -45,7 +46,12 @@ def _request(intake: Intake, body: ChatBody) -> Request:
         logprobs=(body.top_logprobs or 0) if body.logprobs else None,
         max_tokens=body.max_completion_tokens or sampling.max_tokens,
     )
-    return intake.chat_request(intake.render(body), sampling, body.stream)
+    try:
+        return intake.chat_request(intake.render(body), sampling, body.stream)
+    except RequestError as error:
+        if error.param == "max_tokens" and body.max_completion_tokens:  # the name that was sent
+            raise RequestError("max_completion_tokens", error.args[1]) from None
+        raise
 
 
 @dataclass

@@ -1,6 +1,7 @@
 """The command line. Each command imports what it needs, so that `--help` is quick."""
 
 import json
+import os
 from typing import Annotated, Any, NoReturn
 
 import typer
@@ -91,8 +92,9 @@ def serve(
     given = dict(locals())
     from .serve import serve
 
-    if api_key is not None and not api_key.strip():
-        _fail("--api-key is empty; leave it out to serve without one", status=1)
+    # Typer takes an empty variable for an unset one, which would open the server to all.
+    if not (os.environ.get("ISOTOKEN_API_KEY", "unset") if api_key is None else api_key).strip():
+        _fail("the API key is empty; leave it unset to serve without one", status=1)
     server = ServerConfig(**{name: given.pop(name) for name in vars(_SERVER)})
     try:
         status = serve(server, EngineConfig.checked(**given))

@@ -1,9 +1,15 @@
 """Logging, the same in both processes. No log line holds a prompt or a reply."""
 
 import logging
+import re
+
+
+def _is_not_a_probe(record: logging.LogRecord) -> bool:
+    return not re.search(r' /(health|metrics) HTTP/[\d.]+" 200$', record.getMessage())
 
 
 def configure_logging() -> None:
+    logging.getLogger("uvicorn.access").addFilter(_is_not_a_probe)
     handler = logging.StreamHandler()
     handler.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s"))
     for name, level in (

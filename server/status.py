@@ -28,6 +28,7 @@ async def retrieve_model(name: str, service: TheService) -> Model:
     }
 
 
+@router.head("/health", include_in_schema=False)
 @router.get("/health")
 async def health(service: TheService) -> dict[str, str]:
     """200 while requests are taken. The port opens only once the model is loaded."""

@@ -31,6 +31,13 @@ def tiny_qwen3(tmp_path_factory):
     return models.write_tiny(tmp_path_factory.mktemp("qwen3"), "qwen3")
 
 
+@pytest.fixture(scope="session")
+def tiny_sentencepiece(tmp_path_factory):
+    folder = models.write_tiny(tmp_path_factory.mktemp("sentencepiece"), "llama")
+    models.sentencepiece_tokenizer().save_pretrained(folder)
+    return folder
+
+
 @pytest.fixture(scope="session", params=["llama", "qwen3"])
 def tiny(request):
     return request.getfixturevalue(f"tiny_{request.param}")

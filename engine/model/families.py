@@ -31,19 +31,22 @@ class ModelSpec:
     tied_embeddings: bool
 
 
-def describe(stored: dict[str, Any]) -> ModelSpec:
-    """Read a config.json. transformers supplies its defaults, and knows its older spellings."""
+def parse_config(stored: dict[str, Any]) -> Any:
+    """transformers' reading of a config.json: it has the defaults, and knows older spellings."""
     from transformers import AutoConfig
 
     kind = stored.get("model_type")
     if not isinstance(kind, str) or kind not in FAMILIES:
         raise StartupError(f"model type {kind!r} is not supported, only {' and '.join(FAMILIES)}")
     try:
-        config = AutoConfig.for_model(**stored)
+        return AutoConfig.for_model(**stored)
     except Exception as error:  # its validators raise types of their own
         raise StartupError(f"config.json is not valid: {' '.join(str(error).split())}") from error
+
+
+def describe(config: Any) -> ModelSpec:
     spec = ModelSpec(
-        family=FAMILIES[kind],
+        family=FAMILIES[config.model_type],
         layers=config.num_hidden_layers,
         width=config.hidden_size,
         mlp_width=config.intermediate_size,

@@ -1,6 +1,8 @@
 """Decide how large the cache is. `max_model_len` never shrinks to fit: start-up refuses instead."""
 
+import contextlib
 from collections.abc import Callable
+from pathlib import Path
 
 import psutil
 import torch
@@ -35,7 +37,7 @@ def cache_blocks(
         remedy, wanted = "--gpu-memory-utilization", spare // (token_bytes * BLOCK)
     else:
         largest_step()
-        spare, remedy = psutil.virtual_memory().available, "the machine's free memory"
+        spare, remedy = _spare_on_host(), "the machine's free memory"
         wanted = min(useful, min(_CPU_DEFAULT, spare // 2) // (token_bytes * BLOCK))
     fitting = max(0, spare // (token_bytes * BLOCK) - 1)  # one is the scratch block
     if fitting * BLOCK < max_length:
@@ -48,6 +50,14 @@ def cache_blocks(
             f"lower it, or raise {remedy}"
         )
     return blocks_for(config.kv_cache_tokens)
+
+
+def _spare_on_host() -> int:
+    spare = psutil.virtual_memory().available
+    with contextlib.suppress(OSError, ValueError):  # a container's limit, unless it reads "max"
+        limit = int(Path("/sys/fs/cgroup/memory.max").read_text())
+        spare = min(spare, limit - psutil.Process().memory_info().rss)
+    return spare
 
 
 def _spare_on_gpu(utilization: float, largest_step: Callable[[], None]) -> int:

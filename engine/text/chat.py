@@ -1,6 +1,7 @@
 """Render a conversation through the model's chat template, which transformers runs sandboxed."""
 
 import inspect
+import re
 from dataclasses import dataclass
 from datetime import date
 from pathlib import Path
@@ -14,6 +15,14 @@ from .messages import Chat, Message
 from .tokenizer import Tokenizer
 
 FIXED_DATE = "2025-01-01"  # the real date would be a hidden input
+
+# transformers lets only plain data into its sandbox, so a macro stands in for its clock.
+_CLOCK = (
+    "{% macro strftime_now(format) %}{% set date = namespace(text=format) %}"
+    "{% for old, new in date_parts %}{% set date.text = date.text.replace(old, new) %}{% endfor %}"
+    "{{ date.text }}{% endmacro %}\n"
+)
+_DIRECTIVES = [*(f"%{letter}" for letter in "aAbBdDeFHIjmMpSTyY"), "%-d", "%-m"]
 
 
 @dataclass(frozen=True)
@@ -49,7 +58,7 @@ class ChatTemplate:
         try:
             text: str = self.tokenizer.pretrained.apply_chat_template(
                 [self._entry(message) for message in chat.messages],
-                chat_template=self.source,
+                chat_template=_CLOCK * ("strftime_now" in self.source) + self.source,
                 add_generation_prompt=not chat.continue_final_message
                 if prompted is None
                 else prompted,
@@ -71,16 +80,22 @@ class ChatTemplate:
     def _variables(self, chat: Chat) -> dict[str, Any]:
         # These travel as keywords, so none may be taken for an argument, least of all a template.
         arguments = inspect.signature(self.tokenizer.pretrained.apply_chat_template).parameters
-        reserved = {*arguments, "self", "messages", "conversations", "strftime_now"}
-        if clashes := sorted(reserved & chat.chat_template_kwargs.keys()):
-            raise RequestError("chat_template_kwargs", f"cannot set {clashes[0]}")
+        reserved = {*arguments, "self", "messages", "conversations", "date_parts"}
+        given = {name: v for name, v in chat.chat_template_kwargs.items() if v is not None}
+        known = {*re.findall(r"\w+", self.source), "today"}
+        for name in given:
+            if name in reserved:
+                raise RequestError("chat_template_kwargs", f"cannot set {name}")
+            if name not in known:
+                raise RequestError("chat_template_kwargs", f"the template does not use {name}")
         try:
-            today = date.fromisoformat(chat.chat_template_kwargs.get("today", FIXED_DATE))
+            today = date.fromisoformat(given.get("today", FIXED_DATE))
         except (TypeError, ValueError):
             raise RequestError(
                 "chat_template_kwargs", f"today must look like {FIXED_DATE}"
             ) from None
-        return {**chat.chat_template_kwargs, "strftime_now": today.strftime}
+        parts = [[directive, today.strftime(directive)] for directive in _DIRECTIVES]
+        return {**given, "date_parts": parts}
 
 
 def _read(path: str) -> str:

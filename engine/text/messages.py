@@ -26,6 +26,8 @@ class Message(Options):
     @field_validator("content", mode="before", json_schema_input_type=str | list[TextPart])
     @classmethod
     def _as_parts(cls, content: Any) -> Any:
+        if not isinstance(content, str | list):
+            raise ValueError("must be a string, or a list of text parts")
         return [{"type": "text", "text": content}] if isinstance(content, str) else content
 
 

@@ -29,14 +29,16 @@ class Tokenizer:
         self.longest_piece = max(map(len, self._pieces))
 
     @classmethod
-    def load(cls, folder: Path) -> Self | None:
+    def load(cls, folder: Path, config: Any) -> Self | None:
         """None if the folder has no tokenizer."""
         from transformers import AutoTokenizer
 
         if not any((folder / name).exists() for name in _VOCABULARY_FILES):
             return None
         try:
-            return cls(AutoTokenizer.from_pretrained(folder, trust_remote_code=False))
+            return cls(
+                AutoTokenizer.from_pretrained(folder, config=config, trust_remote_code=False)
+            )
         except Exception as error:  # the loaders raise all kinds, the bare Exception included
             reason = str(error).strip().partition("\n")[0]
             raise StartupError(f"cannot load the tokenizer in {folder}: {reason}") from error

@@ -22,7 +22,9 @@ def inline(function: Function) -> Function:
 
 
 def helper(function: Function) -> Function:
-    return cast(Function, numba.njit(error_model="numpy")(function))
+    """Callable only from kernels. Leaving out Python's entry points shortens the compile."""
+    wrappers = {"no_cpython_wrapper": True, "no_cfunc_wrapper": True}
+    return cast(Function, numba.njit(error_model="numpy", **wrappers)(function))
 
 
 def kernel(function: Function) -> Function:

@@ -108,21 +108,22 @@ def _attend(
             stop = tl.minimum(stop, first + SEGMENT)
         state, part = _empty(ROWS, LANES), _empty(ROWS, LANES)
         block = tl.load(table + first // BLOCK)
-        for start in range(first, stop, BLOCK):
-            # A block's number is fetched a turn early, or it would use up a stage of the pipeline.
-            page = (block * KV_HEADS + head) * BLOCK
-            block = tl.load(table + start // BLOCK + 1, start + BLOCK < stop, 0)
-            key_block, value_block = keys.load([page, 0]), values.load([page, 0])
-            part = _absorb(part, queries, key_block, value_block, start, position, offsets, SCALE)
-            if not SPLIT and (start + BLOCK) % SEGMENT == 0:
-                state, part = _merge(state, part), _empty(ROWS, LANES)
+        for opening in range(first, stop, SEGMENT):
+            part = _empty(ROWS, LANES)
+            for start in range(opening, tl.minimum(stop, opening + SEGMENT), BLOCK):
+                # A block's number is fetched a turn early, or it would cost a pipeline stage.
+                page = (block * KV_HEADS + head) * BLOCK
+                block = tl.load(table + start // BLOCK + 1, start + BLOCK < stop, 0)
+                ks, vs = keys.load([page, 0]), values.load([page, 0])
+                part = _absorb(part, queries, ks, vs, start, position, offsets, SCALE)
+            if not SPLIT:
+                state = _merge(state, part)
         if SPLIT:
             target = out + (parts * (KV_HEADS * GROUP) + query_heads) * (LANES + 4)
             tl.store(target[:, None] + columns, part[2], (offsets < count)[:, None])
             tl.store(target + LANES, part[0], offsets < count)
             tl.store(target + LANES + 1, part[1], offsets < count)
         else:
-            state = _merge(state, part)
             target = out + (rows * OUT_STRIDE + query_heads * WIDTH)[:, None] + columns
             tl.store(target, state[2] / state[1][:, None], real)
 

@@ -261,15 +261,6 @@ def _finish(
             tl.store(logprobs, logprob)
 
 
-TUNE = dict(
-    plain=dict(num_warps=4),
-    scan=dict(num_warps=8),
-    sift=dict(num_warps=4),
-    cut=dict(COLUMNS=512, num_warps=16),
-    draw=dict(num_warps=4),
-)
-
-
 def read(
     logits: Tensor,
     settings: Settings[Tensor],
@@ -285,17 +276,18 @@ def read(
     commit[(count,)](*state, max_length, vocabulary, **EXACT)
     _scan[chunks, count](
         *(logits, *state, summary, stage, stride, max_length, drawable, vocabulary, plain),
-        **TUNE["plain" if plain else "scan"],
+        # Capping the registers of the variant with penalties lets more programs share an SM.
+        **({"num_warps": 4} if plain else {"num_warps": 8, "maxnreg": 64}),
         **EXACT,
     )
     if not plain:
         groups = stage.group_peaks.shape[1]
         lanes = triton.next_power_of_2(groups)
         truncation.bound[(count,)](*state, stage, max_length, groups, lanes, num_warps=1, **EXACT)
-        truncation.sift[chunks, count](settings, rows, stage, **TUNE["sift"], **EXACT)
+        truncation.sift[chunks, count](settings, rows, stage, num_warps=4, **EXACT)
         width = stage.candidates.shape[1]
-        truncation.cut[(count,)](settings, rows, stage, width, **TUNE["cut"], **EXACT)
-        _draw_staged[chunks, count](*state, summary, stage, max_length, **TUNE["draw"], **EXACT)
+        truncation.cut[(count,)](settings, rows, stage, width, COLUMNS=512, num_warps=8, **EXACT)
+        _draw_staged[chunks, count](*state, summary, stage, max_length, num_warps=4, **EXACT)
     _finish[(count,)](
         *(logits, *state, summary, stage, out, stride, out.tokens.stride(0), max_length),
         *(vocabulary, chunks, triton.next_power_of_2(chunks)),

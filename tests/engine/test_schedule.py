@@ -1,0 +1,124 @@
+"""The scheduler, on a model cache: each cell holds the prefix that was computed into it."""
+
+import random
+
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from isotoken.engine.schedule.padding import Ladder
+from isotoken.engine.schedule.scheduler import Scheduler
+from isotoken.engine.schedule.sequence import Sequence
+from isotoken.kernels.ops import BLOCK, SCRATCH_BLOCK
+
+
+def draw_after(prefix):
+    return hash(tuple(prefix)) % 3
+
+
+class Simulation:
+    """Runs steps in order, as a device would, and collects each one step late if `overlap`."""
+
+    def __init__(self, blocks, slots, budget, overlap):
+        self.scheduler = Scheduler(blocks, slots, budget)
+        self.slots, self.budget, self.overlap = slots, budget, overlap
+        self.cells, self.last_draw, self.read, self.in_flight = {}, {}, {}, []
+
+    def add(self, prompt, new_tokens, salt=b"", echo=False):
+        last = len(prompt) - 1
+        sequence = Sequence(list(prompt), 0 if echo else last, last + new_tokens, salt)
+        self.read[sequence] = []
+        self.scheduler.add(sequence)
+        return sequence
+
+    def remove(self, sequence):
+        sequence.finished = True
+        self.scheduler.remove(sequence)
+
+    def step(self):
+        spans = self.scheduler.schedule().spans
+        assert sum(span.stop - span.start for span in spans) <= self.budget
+        assert len({span.sequence.slot for span in spans}) == len(spans) <= self.slots
+        texts = [self.write(span) for span in spans]  # all writes come before any attention
+        launched = [self.attend(span, text) for span, text in zip(spans, texts, strict=True)]
+        if self.overlap:
+            launched, self.in_flight = self.in_flight, launched
+        for sequence, readings in launched:
+            for position, token in [] if sequence.finished else readings:
+                self.read[sequence].append(position)
+                if position == len(sequence.tokens) - 1:
+                    sequence.tokens.append(token)
+                if position == sequence.limit - 1:
+                    self.remove(sequence)
+
+    def write(self, span):
+        sequence = span.sequence
+        text = [*sequence.tokens, self.last_draw.get(sequence.slot)][: span.stop]
+        assert len(text) == span.stop and SCRATCH_BLOCK not in sequence.blocks
+        for position in range(span.start, span.stop):
+            cell = sequence.blocks[position // BLOCK], position % BLOCK
+            self.cells[cell] = sequence.salt, text[: position + 1]
+        return text
+
+    def attend(self, span, text):
+        sequence = span.sequence
+        for position in {span.stop - 1, *range(BLOCK - 1, span.stop, BLOCK)}:
+            cell = sequence.blocks[position // BLOCK], position % BLOCK
+            assert self.cells[cell] == (sequence.salt, text[: position + 1])
+        readings = [(at, draw_after(text[: at + 1])) for at in range(span.read_from, span.stop)]
+        if readings:
+            self.last_draw[sequence.slot] = readings[-1][1]
+        return sequence, readings
+
+
+@settings(max_examples=150)
+@given(
+    blocks=st.integers(5, 12),
+    slots=st.integers(1, 8),
+    budget=st.sampled_from([3, 50, 64, 500]),
+    overlap=st.booleans(),
+    seed=st.integers(0, 2**32),
+)
+def test_every_position_is_read_once_from_its_own_prefix(blocks, slots, budget, overlap, seed):
+    draw, world, expected = random.Random(seed), Simulation(blocks, slots, budget, overlap), {}
+    for _ in range(10):
+        prompt = [0] * draw.choice([0, 64, 130]) + draw.choices([0, 1], k=draw.randint(1, 70))
+        count, echo = draw.randint(1, 100), draw.random() < 0.2
+        sequence = world.add(prompt, count, draw.choice([b"", b"", b"salt"]), echo)
+        expected[sequence] = list(range(sequence.read_from, sequence.limit)), prompt, count
+        for _ in range(draw.choice([0, 0, 1, 20])):
+            world.step()
+        if draw.random() < 0.2:
+            world.remove(aborted := draw.choice(list(expected)))
+            del expected[aborted]
+    for _ in range(5000):
+        if all(sequence.finished for sequence in expected):
+            break
+        world.step()
+    for sequence, (positions, text, count) in expected.items():
+        for _ in range(count):
+            text.append(draw_after(text))
+        assert (world.read[sequence], sequence.tokens) == (positions, text)
+    assert world.scheduler.pool.used == len(world.scheduler.running) == 0
+
+
+def test_sequences_that_start_together_compute_their_common_prefix_once():
+    world = Simulation(blocks=20, slots=4, budget=1000, overlap=False)
+    for salt in b"", b"", b"other":
+        world.add([1] * 200, 5, salt)
+    assert [span.start for span in world.scheduler.schedule().spans] == [0, 192, 0]
+
+
+def test_the_youngest_is_preempted_and_is_first_to_resume():
+    world = Simulation(blocks=2, slots=3, budget=1000, overlap=False)
+    old, young, queued = (world.add([token] * 64, 9) for token in range(3))
+    world.step()
+    world.step()
+    assert list(world.scheduler.running) == [old]
+    assert list(world.scheduler.waiting) == [young, queued]
+
+
+@given(most=st.integers(1, 20000), data=st.data())
+def test_padding_wastes_at_most_a_quarter(most, data):
+    rows, ladder = data.draw(st.integers(1, most)), Ladder(most)
+    assert rows <= ladder.pad(rows) <= max(rows + 15, rows * 1.25)
+    assert ladder.up_to(rows)[-1] == ladder.pad(rows)

@@ -1,0 +1,212 @@
+"""Loading, what is refused at start-up, and the fingerprint."""
+
+import hashlib
+import json
+import os
+import shutil
+
+import models
+import numpy as np
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+from traffic import among, probes
+
+from isotoken import LLM, RequestError, SamplingParams, StartupError
+from isotoken.engine.model.dummy import DummyWeights
+from isotoken.engine.model.rope import Rope
+from isotoken.kernels.ops import NUMERICS_VERSION
+
+
+@pytest.fixture
+def folder(tiny_llama, tmp_path):
+    return shutil.copytree(tiny_llama, tmp_path / "model")
+
+
+def edit(file, **changes):
+    file.write_text(json.dumps(json.loads(file.read_text()) | changes))
+
+
+def fingerprint(model, **options):
+    with LLM(model, device="cpu", **options) as llm:
+        return llm.fingerprint
+
+
+def refusal(model, **options):
+    with pytest.raises(StartupError) as error:
+        LLM(model, **{"device": "cpu"} | options)
+    assert "\n" not in str(error.value)
+    return str(error.value)
+
+
+def test_the_fingerprint_ignores_paths_shards_and_capacity(tiny_llama, folder, tmp_path):
+    sharded = models.write_tiny(tmp_path / "sharded", "llama", shard="100KB")
+    assert len(list(sharded.glob("*.safetensors"))) > 1
+    capacity = {"max_num_seqs": 3, "kv_cache_tokens": 2000, "threads": 1, "enforce_eager": True}
+    same = [fingerprint(folder, dtype="bfloat16"), fingerprint(sharded, **capacity)]
+    assert same == [fingerprint(tiny_llama)] * 2
+
+
+def test_the_fingerprint_changes_with_whatever_can_change_a_reply(folder):
+    seen = [
+        fingerprint(folder),
+        fingerprint(folder, dtype="float16"),
+        fingerprint(folder, max_model_len=1000),
+        fingerprint(folder, deterministic=False),
+        fingerprint(folder, load_format="dummy"),
+        fingerprint(folder, chat_template="{{ messages[0].content }}"),
+    ]
+    for name, changes in [
+        ("config.json", {"rms_norm_eps": 1e-3}),
+        ("generation_config.json", {"eos_token_id": [2, 3]}),
+        ("tokenizer_config.json", {"chat_template": "{{ messages[-1].content }}"}),
+    ]:
+        edit(folder / name, **changes)
+        seen.append(fingerprint(folder))
+    file = folder / "model.safetensors"
+    data, before = bytearray(file.read_bytes()), file.stat()
+    data[-2] ^= 1  # one bit of one weight, with the file's size and date unchanged
+    file.write_bytes(data)
+    os.utime(file, ns=(before.st_atime_ns, before.st_mtime_ns))
+    seen.append(fingerprint(folder))
+    assert len(set(seen)) == len(seen)
+
+
+@pytest.mark.parametrize(
+    ("changes", "reason"),
+    [
+        ({"model_type": "mamba"}, "model type 'mamba'"),
+        ({"architectures": ["LlamaForSequenceClassification"]}, "LlamaForSequenceClassification"),
+        ({"quantization_config": {"quant_method": "awq"}}, "quantised"),
+        ({"hidden_act": "gelu"}, "gelu"),
+        ({"attention_bias": True}, "biases"),
+        (
+            {"rope_parameters": {"rope_type": "dynamic", "rope_theta": 1e4, "factor": 2.0}},
+            "dynamic",
+        ),
+        ({"hidden_size": "wide"}, "config.json is not valid"),
+        ({"num_hidden_layers": 3}, "no tensor model.layers.2"),
+        ({"intermediate_size": 171}, "but the config says (171, 102)"),
+    ],
+    ids=lambda value: str(value)[:30],
+)
+def test_a_model_that_would_be_served_wrongly_is_refused(folder, changes, reason):
+    edit(folder / "config.json", **changes)
+    assert reason in refusal(folder)
+
+
+def test_damaged_or_missing_files_are_named(folder):
+    weights = folder / "model.safetensors"
+    weights.write_bytes(weights.read_bytes()[:-100])
+    assert "model.safetensors is damaged" in refusal(folder)
+    weights.rename(folder / "pytorch_model.bin")
+    assert "only safetensors" in refusal(folder)
+    (folder / "tokenizer.json").write_text("{")
+    assert "cannot load the tokenizer" in refusal(folder)
+    (folder / "config.json").write_text("{")
+    assert "config.json" in refusal(folder)
+    assert "neither a folder nor" in refusal("./no/such/folder")
+
+
+@pytest.mark.parametrize(
+    ("options", "reason"),
+    [
+        ({"kv_cache_tokens": 512}, "--max-model-len 512"),
+        ({"kv_cache_tokens": 10**13}, "tokens fit"),
+        ({"max_model_len": 5000}, "only 1280 positions"),
+        ({"max_num_seqs": 0}, "max_num_seqs"),
+        ({"dtype": "int8"}, "dtype"),
+        ({"device": "cuda:99"}, "cuda:99"),
+        ({"threads": 1000}, "NUMBA_NUM_THREADS"),
+        ({"revision": "main"}, "is a folder"),
+        ({"chat_template": "missing.jinja"}, "neither a template nor"),
+        ({"chat_template": "{% for %}"}, "not valid Jinja"),
+        ({"max_seqs": 3}, "no such option"),
+    ],
+    ids=lambda value: str(value)[:30],
+)
+def test_an_option_that_cannot_be_honoured_is_refused(tiny_llama, options, reason):
+    assert reason in refusal(tiny_llama, **options)
+
+
+@pytest.mark.gpu
+def test_too_little_gpu_memory_is_refused(tiny_llama):
+    assert "--gpu-memory-utilization" in refusal(
+        tiny_llama, device="cuda", gpu_memory_utilization=1e-3
+    )
+
+
+def test_older_config_spellings_and_a_byte_order_mark_give_the_same_replies(tmp_path):
+    rope = {"rope_type": "linear", "rope_theta": 5e4, "factor": 2.0}
+    new = models.write_tiny(tmp_path / "new", "llama", rope_parameters=rope)
+    old = shutil.copytree(new, tmp_path / "old")
+    config = json.loads((old / "config.json").read_text())
+    del config["rope_parameters"]
+    config |= {"rope_theta": 5e4, "rope_scaling": {"type": "linear", "factor": 2.0}}
+    config["torch_dtype"] = config.pop("dtype")
+    (old / "config.json").write_text(json.dumps(config, indent=1), "utf-8-sig", newline="\r\n")
+    with LLM(new, device="cpu") as first, LLM(old, device="cpu") as second:
+        assert among(first, probes()[:3], []) == among(second, probes()[:3], [])
+
+
+def test_a_stored_head_is_used_even_if_the_config_says_it_is_tied(tiny_llama, folder):
+    edit(folder / "config.json", tie_word_embeddings=True)
+    with LLM(tiny_llama, device="cpu") as first, LLM(folder, device="cpu") as second:
+        assert among(first, probes()[:1], []) == among(second, probes()[:1], [])
+
+
+def test_integer_weights_are_refused(folder, tiny_llama):
+    weights = load_file(tiny_llama / "model.safetensors")
+    weights["lm_head.weight"] = weights["lm_head.weight"].to(torch.int8)
+    save_file(weights, folder / "model.safetensors")
+    assert "torch.int8" in refusal(folder)
+
+
+@pytest.fixture
+def config_only(tmp_path):
+    config = {
+        "model_type": "qwen3",
+        "hidden_size": 72,
+        "intermediate_size": 131,
+        "num_hidden_layers": 2,
+        "num_attention_heads": 4,
+        "num_key_value_heads": 2,
+        "head_dim": 40,
+        "vocab_size": 5000,
+        "max_position_embeddings": 1280,
+    }
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    return tmp_path
+
+
+def test_dummy_weights_need_only_a_config(config_only):
+    with LLM(config_only, device="cpu", load_format="dummy") as llm:
+        [choice] = llm.generate([4999], SamplingParams(max_tokens=3))[0].outputs
+        assert (len(choice.token_ids), choice.text) == (3, "")
+        with pytest.raises(RequestError, match="needs a tokenizer"):
+            llm.generate("Text")
+
+
+def test_the_cpus_bits_are_those_of_this_numerics_version(config_only):
+    """If this fails, replies have changed: raise NUMERICS_VERSION, and record the new digest."""
+    with LLM(config_only, device="cpu", load_format="dummy") as llm:
+        digest = hashlib.sha256(json.dumps(among(llm, probes(), [])).encode()).hexdigest()
+    assert (NUMERICS_VERSION, digest[:16]) == (1, "4b6487e761c1155a")
+
+
+def test_dummy_weights_are_near_normal_and_the_same_on_every_device(device):
+    make = DummyWeights(torch.bfloat16).tensor
+    weight = make("a", (1000, 999), torch.device(device)).cpu()
+    assert torch.equal(weight, make("a", (1000, 999), torch.device("cpu")))
+    assert weight.float().std() == pytest.approx(0.02, rel=0.01)
+    assert weight.float().mean() == pytest.approx(0, abs=1e-4)
+    flat, other = weight.float().flatten(), make("b", (1000, 999), torch.device("cpu")).flatten()
+    assert (torch.stack([flat, flat.roll(1), other]).corrcoef() - torch.eye(3)).abs().max() < 0.005
+
+
+def test_the_rope_table_is_right_to_the_last_place_at_long_contexts():
+    table = Rope(theta=256.0).table(width=16, positions=131_072)
+    angles = np.arange(131_072)[:, None] * 0.5 ** np.arange(8)  # exact in fp32
+    np.testing.assert_allclose(
+        table, np.hstack([np.cos(angles), np.sin(angles)]), atol=6e-8, rtol=0
+    )

@@ -1,0 +1,139 @@
+"""Tokenising, building text, and chat templates, with both kinds of tokenizer."""
+
+import models
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from transformers import AutoTokenizer
+
+from isotoken import LLM, RequestError, SamplingParams
+from isotoken.engine.text.stream import TextStream
+from isotoken.engine.text.tokenizer import Tokenizer
+
+USER = [{"role": "user", "content": "Hi"}]
+TEXTS = st.text(st.sampled_from("The kettle tea\n.é猫🦊"), min_size=1, max_size=30)
+
+
+@pytest.fixture(scope="module", params=["byte-level", "sentencepiece", "smollm2"])
+def tokenizer(request):
+    return Tokenizer(
+        {
+            "byte-level": models.byte_level_tokenizer,
+            "sentencepiece": models.sentencepiece_tokenizer,
+            "smollm2": lambda: AutoTokenizer.from_pretrained(models.SMOLLM2),
+        }[request.param]()
+    )
+
+
+@given(text=TEXTS)
+def test_encoding_and_decoding_agree_with_transformers(tokenizer, text):
+    tokens = tokenizer.encode(text, add_special_tokens=True)
+    assert tokens == tokenizer.pretrained.encode(text)
+    assert tokenizer.decode(tokens, skip_special_tokens=True)[0] == text
+    offsets = tokenizer.offsets(text, add_special_tokens=True)
+    assert len(offsets) == len(tokens) and offsets == sorted(offsets)
+    assert offsets[0] == 0 and offsets[-1] < len(text)
+
+
+@given(text=TEXTS, stops=st.lists(TEXTS.map(lambda text: text[:3]), max_size=3), keep=st.booleans())
+def test_settled_text_never_changes_and_never_shows_a_stop(tokenizer, text, stops, keep):
+    pieces = [tokenizer.piece(token) for token in tokenizer.encode(text, False)]
+    stream, sent = TextStream(stops, keep), []
+    for count, piece in enumerate(pieces, start=1):
+        expected = b"".join(pieces[:count]).decode(errors="ignore")
+        hits = [(expected.find(stop), len(stop)) for stop in stops if stop in expected]
+        assert stream.add(piece) == bool(hits)
+        if hits:
+            expected = expected[: min(hits)[0] + keep * min(hits)[1]]
+            break
+        sent.append(stream.text[: stream.settled])
+    stream.close()
+    assert stream.text[: stream.settled] == expected
+    assert all(expected.startswith(part) for part in sent)
+
+
+def test_only_what_could_become_a_stop_is_held_back():
+    stream = TextStream(["abc"])
+    assert [(stream.add(piece), stream.settled)[1] for piece in (b"xa", b"b", b"a", b"x")] == [
+        1,
+        1,
+        3,
+        5,
+    ]
+
+
+@pytest.fixture(scope="module")
+def spaced(tiny_sentencepiece):
+    with LLM(tiny_sentencepiece, device="cpu") as llm:
+        yield llm
+
+
+def test_a_reply_keeps_its_leading_space(spaced):
+    _, the = spaced.generate("the")[0].prompt_token_ids
+    for prompt in "Set out", spaced.generate("Set out")[0].prompt_token_ids:
+        for echo, text in (False, " the"), (True, "Set out the"):
+            params = SamplingParams(allowed_token_ids=[the], max_tokens=1, echo=echo)
+            assert spaced.generate(prompt, params)[0].outputs[0].text == text
+
+
+def test_bos_is_added_once_to_text_and_never_to_ids(spaced):
+    def count(results):
+        return results[0].prompt_token_ids.count(1)
+
+    assert (
+        count(spaced.generate("tea")) == count(spaced.chat(USER, SamplingParams(max_tokens=1))) == 1
+    )
+    assert count(spaced.generate("tea", SamplingParams(add_special_tokens=False))) == 0
+    assert count(spaced.generate([50])) == 0
+
+
+def test_chat_takes_parts_batches_and_a_message_to_continue(spaced):
+    params = SamplingParams(max_tokens=1)
+    parts = [{"type": "text", "text": "a"}, {"type": "text", "text": "b"}]
+    results = spaced.chat([USER, [{"role": "developer", "content": parts}]], params)
+    assert [r.prompt for r in results] == ["<s>user: Hi;assistant:", "<s>system: a\nb;assistant:"]
+    begun = [*USER, {"role": "assistant", "content": "Well"}]
+    [result] = spaced.chat(begun, params, continue_final_message=True)
+    assert result.prompt == "<s>user: Hi;assistant: Well"
+
+
+def test_a_chat_may_fill_the_context(tiny_sentencepiece):
+    with LLM(tiny_sentencepiece, device="cpu", max_model_len=60) as llm:
+        [result] = llm.chat(USER, SamplingParams(ignore_eos=True))
+    assert result.usage.prompt_tokens + result.usage.completion_tokens == 60
+
+
+def rendered(folder, template, **options):
+    with LLM(folder, device="cpu", chat_template=template) as llm:
+        return llm.chat(USER, SamplingParams(max_tokens=1), **options)[0].prompt
+
+
+def test_a_template_gets_a_fixed_date_unless_it_is_given_another(tiny_llama):
+    template = "{{ strftime_now('%d %b %Y') }}"
+    assert rendered(tiny_llama, template) == "01 Jan 2025"
+    assert (
+        rendered(tiny_llama, template, chat_template_kwargs={"today": "2030-05-06"})
+        == "06 May 2030"
+    )
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_a_template_file_may_be_saved_on_windows(tiny_llama, tmp_path, encoding):
+    (tmp_path / "chat.jinja").write_text("é\n{{ messages[0].content }}\n", encoding, newline="\r\n")
+    assert rendered(tiny_llama, tmp_path / "chat.jinja") == "é\nHi"
+
+
+@pytest.mark.parametrize(
+    ("template", "variables", "reason"),
+    [
+        (None, {}, "no chat template"),
+        ("{{ raise_exception('roles must alternate') }}", {}, "roles must alternate"),
+        ("{{ messages.__class__.__mro__ }}", {}, "unsafe"),
+        ("{{ 1 }}", {"chat_template": "{{ 2 }}"}, "cannot set chat_template"),
+        ("{{ enable_thinking }}", {"enable_thinkng": False}, "does not use enable_thinkng"),
+        ("{{ 1 }}", {"today": 5}, "today"),
+    ],
+)
+def test_a_template_runs_sandboxed_and_fails_clearly(tiny_llama, template, variables, reason):
+    with pytest.raises(RequestError, match=reason):
+        rendered(tiny_llama, template, chat_template_kwargs=variables)

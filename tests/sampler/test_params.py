@@ -1,0 +1,100 @@
+"""`SamplingParams` refuses bad values by name, and takes one value for each prompt."""
+
+from dataclasses import fields
+
+import numpy as np
+import pytest
+import torch
+
+from isotoken import RequestError, SamplingParams
+from isotoken.sampler.params import Sampling
+from isotoken.sampler.seeds import choice_seed
+
+BIG_SEED = 7692698082559361259
+NAN, INF = float("nan"), float("inf")
+
+BAD = {
+    "n": [0, 129, 1.0, [1, 2]],
+    "best_of": [0, 129, [1]],
+    "seed": [2**64, -(2**63) - 1, True, 1.5, "1", [1, 2.0], [[1]], torch.tensor([1.0])],
+    "temperature": [-0.1, 2.1, NAN, INF, True, "1", [1, NAN], 10**400],
+    "min_p": [-0.1, 1.1, NAN],
+    "top_k": [-2, 1.5],
+    "top_p": [-0.1, 1.1, NAN, np.array([0.5, np.inf])],
+    "top_p_decay": [0, 1.1, NAN],
+    "top_p_min": [-0.1, 1.1],
+    "top_p_reset_ids": [-1, [[1, 2]]],
+    "repetition_penalty": [0, -1, INF, NAN],
+    "frequency_penalty": [-2.1, 2.1, NAN],
+    "presence_penalty": [-2.1, 2.1, -INF],
+    "prompt_ignore_length": [-1],
+    "logit_bias": [{"x": 1}, {"-1": 1}, {-1: 1}, {1: 101}, {1: NAN}, {"1": 1, "01": 2}, [1]],
+    "allowed_token_ids": [[], [-1], 5],
+    "max_tokens": [-1, 1.5, 2**40],
+    "min_tokens": [-1],
+    "ignore_eos": [1, "true"],
+    "stop": ["", ["a", ""], [1], ["a"] * 257, "a" * 1025, "\ud800"],
+    "stop_token_ids": [[-1], [True]],
+    "logprobs": [-1, 21, True],
+    "logprobs_mode": ["logits"],
+    "cache_salt": ["", 1],
+    "sede": [1],
+}
+
+
+@pytest.mark.parametrize("field", BAD)
+def test_a_bad_value_is_refused_by_name(field):
+    for value in BAD[field]:
+        with pytest.raises(ValueError, match=field):
+            SamplingParams(**{field: value})
+        with pytest.raises(RequestError) as refusal:
+            SamplingParams.checked(**{field: value})
+        assert refusal.value.param == field
+
+
+def test_best_of_is_at_least_n():
+    with pytest.raises(ValueError, match="best_of"):
+        SamplingParams(n=3, best_of=2)
+
+
+def test_a_list_of_the_wrong_length_is_refused_by_name():
+    with pytest.raises(RequestError, match="top_p: has 2 values for 3 prompts"):
+        SamplingParams(top_p=[0.5, 0.6]).per_prompt(3)
+
+
+def test_every_field_reaches_the_prompts_settings():
+    assert {field.name for field in fields(Sampling)} == set(SamplingParams.model_fields)
+
+
+@pytest.mark.parametrize("kind", [list, tuple, np.array, torch.tensor], ids=lambda f: f.__name__)
+def test_lists_arrays_and_tensors_give_one_value_for_each_prompt(kind):
+    given = {"seed": [BIG_SEED, 0], "top_p": [0.5, 1.0], "ignore_eos": [True, False]}
+    both = SamplingParams(**{name: kind(values) for name, values in given.items()}).per_prompt(2)
+    assert {name: [getattr(one, name) for one in both] for name in given} == given
+
+
+def test_a_tensor_on_any_device_arrives_intact(device):
+    seeds = torch.tensor([BIG_SEED, -2], device=device)
+    top_p = torch.tensor(0.5, dtype=torch.bfloat16, device=device)
+    both = SamplingParams(seed=seeds, top_p=top_p).per_prompt(2)
+    assert [(one.seed, one.top_p) for one in both] == [(BIG_SEED, 0.5), (2**64 - 2, 0.5)]
+
+
+def test_none_means_absent_even_for_one_prompt():
+    first, second = SamplingParams(temperature=[None, 0.5], top_k=None, stop=None).per_prompt(2)
+    assert (first.temperature, second.temperature, first.top_k, first.stop) == (1, 0.5, 0, [])
+
+
+def test_absent_seeds_are_fresh_for_each_prompt_and_each_call():
+    params = SamplingParams(seed=[None, -1, 0, 2**64 - 1])
+    first, second = ([one.seed for one in params.per_prompt(4)] for _ in range(2))
+    assert first[2:] == second[2:] == [0, 2**64 - 1]
+    assert len({*first[:2], *second[:2]}) == 4
+    assert max(*first[:2], *second[:2]) < 2**53
+
+
+def test_nearby_seeds_share_no_choice():
+    seeds = [choice_seed(seed, index) for seed in range(50) for index in range(128)]
+    assert len(set(seeds)) == len(seeds)
+    assert max(seeds) < 2**53
+    assert choice_seed(BIG_SEED, 0) == BIG_SEED

@@ -1,0 +1,186 @@
+"""Replies over HTTP on a tiny model: streams, load, and bad input."""
+
+import json
+import random
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+from servers import CHAT, COMPLETIONS, joined, without_nulls
+from traffic import SETTINGS
+
+from isotoken import LLM, SamplingParams
+from isotoken.server.spelling import Speller
+
+USER = [{"role": "user", "content": "Hi"}]
+PROBE = {"prompt": "The kettle", "seed": 3, "logprobs": 5, "max_tokens": 150, "ignore_eos": True}
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_joined_chunks_equal_the_plain_reply(small, seed):
+    """Most of this model's tokens are single bytes, so characters split and break all the time."""
+    draw = random.Random(seed)
+    body = {"seed": seed, "n": draw.randint(1, 3), "max_tokens": 60, "return_token_ids": True}
+    text = small.choice(prompt="the", seed=seed, max_tokens=60, ignore_eos=True)["text"]
+    body |= {
+        "stop": [text[30:33], text[10:12] + "never"],
+        "include_stop_str_in_output": seed % 3 == 0,
+    }
+    if seed % 2:
+        route, body = CHAT, body | {"messages": USER, "logprobs": True, "top_logprobs": 2}
+    else:
+        route, body = (
+            COMPLETIONS,
+            body | {"prompt": ["the", "é 猫"], "logprobs": 2, "echo": [seed > 5, True]},
+        )
+    plain = small.ask(route, **body)
+    *chunks, last = small.chunks(route, **body, stream_options={"include_usage": True})
+    assert joined(chunks) == [without_nulls(choice) for choice in plain["choices"]]
+    assert all(chunk["usage"] is None and len(chunk["choices"]) == 1 for chunk in chunks)
+    assert (last["choices"], last["usage"]) == ([], plain["usage"])
+    assert {chunk["system_fingerprint"] for chunk in chunks} == {plain["system_fingerprint"]}
+
+
+def test_a_completion_has_one_chunk_for_each_token(small):
+    options = {"include_usage": True, "continuous_usage_stats": True}
+    chunks = small.chunks(prompt="a", max_tokens=5, ignore_eos=True, stream_options=options)
+    assert [chunk["usage"]["completion_tokens"] for chunk in chunks] == [1, 2, 3, 4, 5, 5]
+
+
+def test_the_server_and_llm_agree(small, tiny_sentencepiece, device):
+    fields = {name: value for name, value in PROBE.items() if name != "prompt"}
+    with LLM(tiny_sentencepiece, device=device, kv_cache_tokens=2048) as llm:
+        [expected] = llm.generate("The kettle", SamplingParams(**fields))[0].outputs
+    choice = small.choice(
+        **PROBE, return_tokens_as_token_ids=True, system_fingerprint=llm.fingerprint
+    )
+    assert choice["text"] == expected.text
+    assert choice["logprobs"]["tokens"] == [f"token_id:{token}" for token in expected.token_ids]
+    assert choice["logprobs"]["token_logprobs"] == expected.token_logprobs
+
+
+def test_a_reply_is_the_same_among_any_number_of_others(small):
+    expected, preemptions = small.choice(**PROBE), small.metric("num_preemptions_total")
+
+    def other(index):
+        return small.ask(prompt=[5 + index] * 60, max_tokens=12 + index, **SETTINGS[index % 7])
+
+    for count in 1, 2, 3, 7, 16, 33, 64:
+        with ThreadPoolExecutor(count + 1) as pool:
+            others = pool.map(other, range(count))
+            assert small.choice(**PROBE) == expected
+            assert len(list(others)) == count
+    assert small.metric("num_preemptions_total") > preemptions
+
+
+BAD_COMPLETIONS = [
+    {"seed": 2**64},
+    {"seed": -(2**63) - 1},
+    {"seed": True},
+    {"seed": 1.5},
+    {"seed": [1, 2]},
+    {"temperature": float("nan")},
+    {"top_p": float("inf")},
+    {"prompt": None},
+    {"prompt": []},
+    {"prompt": [[]]},
+    {"prompt": [-1]},
+    {"prompt": [333]},
+    {"prompt": ["a", [1]]},
+    {"prompt": "\ud800"},
+    {"prompt": ["a"] * 2049},
+    {"prompt": "a" * 3_000_000},
+    {"prompt": ["a"] * 33, "n": 128},
+    {"n": 129},
+    {"logit_bias": {"-1": 1}},
+    {"logit_bias": {"x": 1}},
+    {"stop": ["\udfff"]},
+    {"suffix": "the end"},
+    {"sede": 1},
+    {"stream_options": {"include_usage": True}},
+    {"stream": True, "best_of": 2},
+    {"system_fingerprint": "fp_other"},
+    {"min_tokens": 1, "allowed_token_ids": [2]},  # found only when it runs
+]
+BAD_CHATS = [
+    {"messages": []},
+    {"messages": "Hi"},
+    {"messages": [{"role": "user"}]},
+    {"messages": [{"role": "user", "content": "\ud800"}]},
+    {"messages": [{"role": "user", "content": [{"type": "image_url", "image_url": {}}]}]},
+    {"messages": [{"role": "assistant", "content": "", "tool_calls": [{}]}]},
+    {"tools": [{"type": "function"}]},
+    {"chat_template": "{{ 1 }}"},
+    {"chat_template_kwargs": {"chat_template": "{{ 1 }}"}},
+    {"top_logprobs": 2},
+    {"logprobs": 2},
+    {"echo": True},
+    {"max_completion_tokens": 2, "max_tokens": 3},
+    {"max_completion_tokens": 0},
+    {"max_completion_tokens": 5000},
+]
+
+
+def test_bad_input_gets_a_400_that_names_the_field_and_disturbs_nobody(small):
+    long_probe = PROBE | {"max_tokens": 1000}
+    expected = small.choice(**long_probe)
+    cases = [(COMPLETIONS, {"prompt": "a"}, bad) for bad in BAD_COMPLETIONS]
+    cases += [(CHAT, {"messages": USER}, bad) for bad in BAD_CHATS]
+    with ThreadPoolExecutor(1) as pool:
+        bystander = pool.submit(small.choice, **long_probe)
+        for route, body, bad in cases:
+            response, field = small.post(route, body | bad), list(bad)[-1]
+            assert response.status_code == 400, field
+            error = response.json()["error"]
+            assert set(error) == {"message", "type", "param", "code"}
+            assert error["param"] == field and field in error["message"]
+        assert bystander.result() == expected
+
+
+@pytest.mark.parametrize(
+    ("content", "status", "reason"),
+    [
+        (b"", 400, "required"),
+        (b"{", 400, "not valid JSON"),
+        (b"\xff\xfe", 400, "not valid JSON"),
+        (b"[1]", 400, "body"),
+        (b'{"seed": ' + b"9" * 5000 + b"}", 400, "not valid JSON"),
+        (b'{"prompt": "a", "\\ud800": 1}', 400, "invalid_request_error"),
+        (b'{"metadata": ' + b"[" * 64 + b"]" * 64 + b"}", 400, "64 deep"),
+        (b"[" + b"[]," * 300_000 + b"[]]", 400, "arrays and objects"),
+        (b'"' + b'\\"' * 2_000_000, 400, "not valid JSON"),
+        (b" " * (2**24 + 1), 413, "limit"),
+        ([b" " * 2**20] * 17, 413, "limit"),
+        (
+            b"\xef\xbb\xbf" + json.dumps({"prompt": "[" * 200, "max_tokens": 1}).encode(),
+            200,
+            "choices",
+        ),
+    ],
+    ids=lambda value: repr(value)[:20],
+)
+def test_a_body_is_checked_before_it_is_parsed(small, content, status, reason):
+    headers = {"Content-Type": "application/json"}
+    response = small.http.post(COMPLETIONS, content=content, headers=headers)
+    assert (response.status_code, reason in json.dumps(response.json())) == (status, True)
+
+
+def test_other_mistakes_get_errors_in_the_same_shape(small):
+    form = small.http.post(COMPLETIONS, data={"prompt": "a"})
+    assert "Content-Type" in form.json()["error"]["message"]
+    for route, status in ("/v1/embeddings", 404), (COMPLETIONS, 405):
+        response = small.http.get(route)
+        assert (response.status_code, list(response.json())) == (status, ["error"])
+
+
+def test_a_failure_in_a_stream_is_its_last_event(small):
+    [event] = small.chunks(prompt="a", min_tokens=1, allowed_token_ids=[2])
+    assert event["error"]["param"] == "allowed_token_ids"
+
+
+def test_two_tokens_with_one_spelling_do_not_overwrite_each_other():
+    class Twins:
+        def piece(self, token):
+            return b"a"
+
+    keyed = Speller(Twins(), as_ids=False).keyed({1: -1.0, 2: -2.0}, 3, float("-inf"))
+    assert keyed == {"token_id:1": -1.0, "token_id:2": -2.0, "a": -9999.0}

@@ -1,0 +1,71 @@
+"""The package installs whole, and its layers import one way."""
+
+import ast
+import importlib.util
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from servers import Server
+
+ROOT = Path(__file__).parents[1]
+LAYERS = ["server", "engine", "sampler", "kernels"]
+SOURCES = [path.relative_to(ROOT) for layer in LAYERS for path in (ROOT / layer).rglob("*.py")]
+
+
+def test_imports_run_one_way_and_reach_the_kernels_only_through_ops():
+    for path in SOURCES:
+        package = ".".join(["isotoken", *path.parent.parts])
+        for node in ast.walk(ast.parse((ROOT / path).read_text())):
+            if isinstance(node, ast.ImportFrom) and node.level:
+                name = importlib.util.resolve_name("." * node.level + (node.module or ""), package)
+                _, layer, *rest = name.split(".")
+                assert LAYERS.index(layer) >= LAYERS.index(path.parts[0]), path
+                if layer == "kernels" != path.parts[0]:  # `errors` spares the command line torch
+                    assert rest in (["ops"], ["errors"]), path
+
+
+def test_our_kernels_folder_does_not_shadow_hugging_faces_package(tmp_path):
+    assert not (ROOT / "kernels" / "__init__.py").exists()
+    (tmp_path / "kernels").mkdir()
+    (tmp_path / "kernels" / "__init__.py").write_text("OWNER = 'theirs'")
+    script = (
+        f"import sys; sys.path.append({str(tmp_path)!r}); import kernels; print(kernels.__file__)"
+    )
+    found = subprocess.check_output([sys.executable, "-S", "-c", script], cwd=ROOT, text=True)
+    assert found.startswith(str(tmp_path))
+
+
+@pytest.fixture(scope="module")
+def installed(tmp_path_factory):
+    """The folder that a freshly built wheel was installed into."""
+    source, target = tmp_path_factory.mktemp("source"), tmp_path_factory.mktemp("site")
+    for name in LAYERS:
+        shutil.copytree(ROOT / name, source / name)
+    for name in "pyproject.toml", "README.md", "py.typed", "__init__.py", "__main__.py":
+        shutil.copy(ROOT / name, source)
+    pip = [sys.executable, "-m", "pip", "--quiet"]
+    subprocess.run([*pip, "wheel", "--no-deps", "--wheel-dir", source, source], check=True)
+    [wheel] = source.glob("*.whl")
+    subprocess.run([*pip, "install", "--no-deps", "--target", target, wheel], check=True)
+    return target
+
+
+def test_every_module_imports_from_the_wheel(installed):
+    names = [".".join(["isotoken", *path.with_suffix("").parts]) for path in SOURCES]
+    script = (
+        "import importlib, sys\nfor n in sys.argv[1:]: print(importlib.import_module(n).__file__)"
+    )
+    files = subprocess.check_output(
+        [sys.executable, "-c", script, *names], cwd=installed, text=True
+    )
+    assert files.split() == [str(installed / "isotoken" / path) for path in SOURCES]
+    assert (installed / "isotoken" / "py.typed").exists()
+
+
+def test_the_wheels_command_serves_from_outside_the_checkout(installed, tiny_llama):
+    command, environment = [installed / "bin" / "isotoken"], {"PYTHONPATH": str(installed)}
+    with Server(tiny_llama, "--device", "cpu", command=command, environment=environment) as server:
+        assert server.ask(prompt="a", max_tokens=3, ignore_eos=True)["usage"]["total_tokens"] == 4
