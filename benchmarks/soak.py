@@ -99,9 +99,7 @@ async def _soak(url: str, server: psutil.Process, requests: int, concurrency: in
     left = [
         metrics[n] for n in ("kv_cache_usage_perc", "num_requests_running", "num_requests_waiting")
     ]
-    print(
-        f"{metrics['num_preemptions_total']:.0f} preemptions; cache, running, waiting: {left}"
-    )
+    print(f"{metrics['num_preemptions_total']:.0f} preemptions; cache, running, waiting: {left}")
     return not counts["WRONG"] and not any(left) and memory[-1] <= memory[0] * (1 + _GROWTH)
 
 

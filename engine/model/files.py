@@ -1,11 +1,13 @@
 """Find a model's files, in a folder or on the Hub. Only JSON, text and safetensors are read."""
 
 import json
+import sys
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
 from huggingface_hub import errors, snapshot_download
+from huggingface_hub.utils.tqdm import tqdm
 
 from ...kernels.ops import StartupError
 
@@ -68,9 +70,19 @@ class ModelFiles:
         return [self.folder / name for name in names]
 
 
+class _Bar(tqdm):
+    """The Hub's progress bar, kept out of logs."""
+
+    def __init__(self, *args: Any, **options: Any) -> None:
+        hidden = options.get("disable") or not sys.stderr.isatty()
+        super().__init__(*args, **options | {"disable": hidden, "leave": False})
+
+
 def _download(name: str, revision: str | None, patterns: list[str]) -> Path:
     try:
-        return Path(snapshot_download(name, revision=revision, allow_patterns=patterns))
+        return Path(
+            snapshot_download(name, revision=revision, allow_patterns=patterns, tqdm_class=_Bar)
+        )
     except errors.GatedRepoError as error:
         raise StartupError(f"{name} is gated: accept its terms and set HF_TOKEN") from error
     except errors.RevisionNotFoundError as error:

@@ -5,6 +5,8 @@ streamed or not, and its first token keeps its leading space.
 """
 
 import re
+import threading
+from contextlib import AbstractContextManager, nullcontext
 from functools import cached_property
 from pathlib import Path
 from typing import Any, Self
@@ -14,6 +16,7 @@ from .stream import TextStream
 
 _VOCABULARY_FILES = "tokenizer.json", "tokenizer.model", "vocab.json"
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
+_HUGE_TEXT = threading.Lock()
 
 
 class Tokenizer:
@@ -44,15 +47,15 @@ class Tokenizer:
             raise StartupError(f"cannot load the tokenizer in {folder}: {reason}") from error
 
     def encode(self, text: str, add_special_tokens: bool) -> list[int]:
-        # The batch call releases the GIL, so a huge prompt holds up no other thread.
-        [encoding] = self._backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)
-        return list(encoding.ids)
+        with _turn(text):  # the batch call releases the GIL, so other threads carry on
+            return list(self._backend.encode_batch_fast([text], False, add_special_tokens)[0].ids)
 
     def offsets(self, text: str, add_special_tokens: bool) -> list[int]:
         """Where each of `encode`'s tokens starts. An added one starts where the last ended."""
-        [encoding] = self._backend.encode_batch([text], add_special_tokens=add_special_tokens)
+        with _turn(text):
+            spans = self._backend.encode_batch([text], False, add_special_tokens)[0].offsets
         starts, reached = [], 0
-        for start, end in encoding.offsets:
+        for start, end in spans:
             # Some tokenizers leave a token's leading space out of its span.
             starts.append(min(start, reached) if end else reached)
             reached = max(reached, end)
@@ -104,6 +107,11 @@ class Tokenizer:
     def _join(self, names: list[str]) -> str:
         decoder = self._backend.decoder
         return str(decoder.decode(names)) if decoder else " ".join(names)
+
+
+def _turn(text: str) -> AbstractContextManager[object]:
+    """Tokenising takes many times a text's size in memory, so huge texts go one at a time."""
+    return _HUGE_TEXT if len(text) > 1_000_000 else nullcontext()
 
 
 def _byte_alphabet() -> dict[str, int]:

@@ -110,6 +110,12 @@ def weight(score: Scalar, peak: Scalar, coldness: Scalar) -> Scalar:
 
 
 @inline
+def logprob(score: Scalar, peak: Scalar, coldness: Scalar, log_mass: Scalar) -> Scalar:
+    """Never -0: which zero a maximum of zeros has differs between devices."""
+    return (score - peak) * coldness - log_mass + f32(0)
+
+
+@inline
 def mix(position: Scalar, token: Scalar) -> Scalar:
     """One term of the context hash."""
     z = ((u64(position) << u64(32)) | u64(token)) + _MIX[0]

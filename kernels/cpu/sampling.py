@@ -20,7 +20,20 @@ from ..slots import (
     Rows,
     Settings,
 )
-from .arithmetic import exp, f32, fma, gumbel, i64, log, philox, rank, score_of, token_of, weight
+from .arithmetic import (
+    exp,
+    f32,
+    fma,
+    gumbel,
+    i64,
+    log,
+    logprob,
+    philox,
+    rank,
+    score_of,
+    token_of,
+    weight,
+)
 from .history import commit, context_at, top_p_at
 from .jit import Array, Scalar, helper, inline, parallel_kernel
 from .truncation import truncate
@@ -120,13 +133,13 @@ def _report(scores: Array, coldness: Scalar, top: int, tokens: Array, logprobs: 
     """Fill in the logprob of tokens[0], and the `top` likeliest tokens after it."""
     peak = _peak(scores)
     log_mass = _log_mass(scores, peak, coldness)
-    logprobs[0] = (scores[tokens[0]] - peak) * coldness - log_mass
+    logprobs[0] = logprob(scores[tokens[0]], peak, coldness, log_mass)
     key = np.iinfo(np.int64).max
     for column in range(1, 1 + top):
         key = _best(scores, key)
         found = score_of(key) > _MASKED
         tokens[column] = token_of(key) if found else NO_TOKEN
-        logprobs[column] = (score_of(key) - peak) * coldness - log_mass
+        logprobs[column] = logprob(score_of(key), peak, coldness, log_mass)
 
 
 @helper

@@ -79,6 +79,13 @@ def weight(score: tl.tensor, peak: tl.tensor, coldness: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def logprob(
+    score: tl.tensor, peak: tl.tensor, coldness: tl.tensor, log_mass: tl.tensor
+) -> tl.tensor:
+    return (score - peak) * coldness - log_mass + 0.0
+
+
+@triton.jit
 def mix(position: tl.tensor, token: tl.tensor) -> tl.tensor:
     z = ((tl.cast(position, tl.uint64) << 32) | token.to(tl.uint64)) + MIX[0]
     z = (z ^ (z >> 30)) * MIX[1]

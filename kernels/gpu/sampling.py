@@ -26,6 +26,7 @@ from .arithmetic import (
     fma,
     gumbel,
     log,
+    logprob,
     philox,
     rank,
     score_of,
@@ -211,8 +212,8 @@ def _report(
         last = tl.max(tl.where(keys < last, keys, spent))
         bids = tl.where(chunks == chunk, tl.max(tl.where(keys < last, keys, spent)), bids)
         tl.store(tokens + column, tl.where(score_of(last) > MASKED, token_of(last), NO_TOKEN))
-        tl.store(logprobs + column, (score_of(last) - peak) * coldness - log_mass)
-    return (tl.load(scores + token).to(tl.float32) - peak) * coldness - log_mass
+        tl.store(logprobs + column, logprob(score_of(last), peak, coldness, log_mass))
+    return logprob(tl.load(scores + token).to(tl.float32), peak, coldness, log_mass)
 
 
 @triton.jit(do_not_specialize=["max_length"])
@@ -248,17 +249,17 @@ def _finish(
         if (token >= 0) & (top >= 0):
             raw, masses = logits + row * stride, tl.load(summary.raw_mass + at, real, 0)
             count = tl.where(processed, 0, top)
-            logprob = _report(raw, peaks, masses, 1.0, token, count, tokens, logprobs, VOCABULARY)
-            tl.store(out.raw + row * out_stride, logprob)
+            chosen = _report(raw, peaks, masses, 1.0, token, count, tokens, logprobs, VOCABULARY)
+            tl.store(out.raw + row * out_stride, chosen)
             if processed:
                 kept = stage.scores + row * CHUNKS * CHUNK
                 peaks = tl.load(summary.kept_peak + at, real, MASKED)
                 masses = tl.load(summary.kept_mass + at, real, 0)
                 cold = tl.div_rn(1.0, tl.load(settings.temperature + slot))
-                logprob = _report(
+                chosen = _report(
                     kept, peaks, masses, cold, token, top, tokens, logprobs, VOCABULARY
                 )
-            tl.store(logprobs, logprob)
+            tl.store(logprobs, chosen)
 
 
 def read(

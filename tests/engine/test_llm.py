@@ -10,7 +10,7 @@ import pytest
 import torch
 from models import TINY_LENGTH, random_tokens
 from safetensors.torch import load_file, save_file
-from traffic import promised, record_steps
+from traffic import crowd, generate, promised, record_steps
 
 from isotoken import LLM, GenerationError, RequestError, SamplingParams
 
@@ -194,6 +194,24 @@ def test_an_interrupted_step_leaves_the_engine_sound(llm, monkeypatch):
         patch.setattr(llm.engine.runner, "launch", interrupt)
         choices(llm, prompt, **fields)
     assert choices(llm, prompt, **fields) == expected
+
+
+@pytest.mark.gpu
+def test_a_launch_replays_graphs_and_never_waits_for_the_gpu(tiny_llama, monkeypatch):
+    with LLM(tiny_llama, device="cuda", kv_cache_tokens=8192, max_num_batched_tokens=256) as llm:
+        launch = llm.engine._launch
+
+        def launch_without_waiting():
+            torch.cuda.set_sync_debug_mode("error")
+            try:
+                return launch()
+            finally:
+                torch.cuda.set_sync_debug_mode("default")
+
+        monkeypatch.setattr(llm.engine, "_launch", launch_without_waiting)
+        for eager in "_trunk", "_head":  # the second has the sampler
+            monkeypatch.setattr(llm.engine.runner, eager, lambda *_: pytest.fail("not a graph"))
+        assert len(generate(llm, crowd(0, 40))) == 40
 
 
 def test_threads_may_share_an_llm(llm):

@@ -144,6 +144,13 @@ def test_an_extreme_repetition_penalty_gives_a_legal_token(bench, penalty):
     assert (reading.token, reading.logprob) == (5, 0)
 
 
+def test_a_certain_tokens_logprob_is_plus_zero(bench):
+    logits = torch.full((SMALL,), -1000.0)
+    logits[7] = -0.0
+    reading = read_one(bench, logits, logprobs=1)
+    assert repr((reading.logprob, reading.top)) == "(0.0, {7: 0.0})"
+
+
 def test_greedy_takes_the_lowest_id_on_a_tie(bench):
     logits = noise(0, SMALL)
     logits[[40_000, 9000, 9001]] = 9

@@ -89,7 +89,10 @@ def test_a_check_that_cannot_be_made_is_neither_a_pass_nor_a_fail(reply, reason)
     assert "cannot reach" in check(url, *SMALL).stderr
 
 
-@pytest.mark.parametrize("how", [{"args": ["serve", "--api-key", ""]}, {"args": ["serve"], "env": {"ISOTOKEN_API_KEY": ""}}])
+@pytest.mark.parametrize(
+    "how",
+    [{"args": ["serve", "--api-key", ""]}, {"args": ["serve"], "env": {"ISOTOKEN_API_KEY": ""}}],
+)
 def test_an_empty_key_is_refused_and_not_taken_for_none(how):
     result = CliRunner().invoke(app, **how)
     assert result.exit_code == 1 and "key is empty" in result.stderr
