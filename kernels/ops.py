@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from .batch import NO_SLOT, PENDING, SCRATCH_BLOCK, Batch, BatchFormat, Ints, Packed, Spans, Tiling
+from .capture import capture_graph
 from .constants import BLOCK, NUMERICS_VERSION
 from .cpu.threads import start_threads
 from .errors import StartupError
@@ -47,6 +48,7 @@ __all__ = [
     "StartupError",
     "Tiling",
     "cache_folder",
+    "capture_graph",
     "open_ops",
 ]
 

@@ -4,6 +4,8 @@ from collections.abc import Callable, Hashable, Iterable
 
 import torch
 
+from ...kernels.ops import capture_graph
+
 
 class Graphs:
     """Calls to functions that touch only buffers with fixed addresses, replayed if captured."""
@@ -22,13 +24,7 @@ class Graphs:
         torch.cuda.synchronize()
         with torch.cuda.stream(stream):
             for key, call in calls:
-                graph = torch.cuda.CUDAGraph()
-                graph.capture_begin(pool, capture_error_mode="thread_local")
-                try:
-                    call()
-                finally:
-                    graph.capture_end()
-                self._captured[key] = graph
+                self._captured[key] = capture_graph(call, pool)
                 done()
 
     def run(self, key: Hashable, call: Callable[[], None]) -> None:

@@ -15,14 +15,10 @@ def start_threads(wanted: int | None) -> int:
     default = torch.get_num_threads()  # the physical cores, or OMP_NUM_THREADS
     if "numba" not in sys.modules:
         os.environ.setdefault("NUMBA_NUM_THREADS", str(max(wanted or 1, default, _MIN_POOL)))
-        # By default an idle OpenMP thread spins for milliseconds. Where cores are shared, that
-        # starves the thread that it waits for, and decoding slows more than tenfold.
-        if "OMP_WAIT_POLICY" not in os.environ:
-            os.environ.setdefault("GOMP_SPINCOUNT", "2000")
     import numba
 
     numba.get_num_threads()
-    torch.set_num_threads(default)  # if the two share an OpenMP runtime, the pool has changed it
+    torch.set_num_threads(default)  # torch shares the OpenMP setting that the pool has just changed
     pool = int(numba.config.NUMBA_NUM_THREADS)
     if wanted is not None and wanted > pool:
         raise StartupError(

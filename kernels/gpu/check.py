@@ -13,9 +13,10 @@ from ..constants import BLOCK, SEGMENT
 from ..errors import StartupError
 from ..tensors import Cache, Heads
 from .attention import Attention
-from .launch import aligned_copy
+from .launch import aligned_copy, new_rows
 from .matmul import Product
 
+_SLAB = 8192
 _ATTENTION_LENGTH = 2 * SEGMENT + 2 * BLOCK  # three segments, so that the order of merging shows
 # Rounding to 16 bits shows a change in fp32's last place in about one output in 30,000.
 _ATTENTION_OUTPUTS = 4_000_000
@@ -33,14 +34,17 @@ def cancelling_inputs(like: Tensor, rows: int) -> tuple[Tensor, Tensor]:
     its sum, so another order of summing gives another output even after rounding to 16 bits.
     """
     (outputs, inputs), generator = like.shape, torch.Generator(like.device).manual_seed(0)
-    order = torch.randperm(inputs, generator=generator, device=like.device)
+    order, pairs = torch.randperm(inputs, generator=generator, device=like.device), inputs // 2
     # Uneven columns make even a short sum round, and keep the error above fp16's subnormals.
-    gains = torch.logspace(0, 6, inputs // 2, base=2, device=like.device).to(like.dtype)
+    gains = torch.logspace(0, 6, pairs, base=2, device=like.device).to(like.dtype)
 
     def doubled(count: int, sign: int) -> Tensor:
-        half = like.new_empty(count, inputs // 2).normal_(generator=generator).mul_(gains)
-        both = torch.cat([half, half * sign, half.new_zeros(count, inputs % 2)], dim=1)
-        return aligned_copy(both[:, order])
+        both = new_rows(like, count, inputs).zero_()
+        for slab in both.split(_SLAB):  # an output head is too large to copy whole
+            half = like.new_empty(len(slab), pairs).normal_(generator=generator).mul_(gains)
+            slab[:, :pairs], slab[:, pairs : 2 * pairs] = half, half * sign
+            slab.copy_(slab[:, order])
+        return both
 
     return doubled(rows, 1), doubled(outputs, -1)
 

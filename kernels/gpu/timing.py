@@ -7,6 +7,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from ..capture import capture_graph
 from .matmul import Product
 
 _ROTATION = 6  # layers to go through, so that a weight is not found in the L2 cache
@@ -30,12 +31,11 @@ class Stopwatch:
         return min(products, key=lambda product: self._milliseconds(product, x, weights))
 
     def _milliseconds(self, product: Product, x: Tensor, weights: Sequence[Tensor]) -> float:
-        graph = torch.cuda.CUDAGraph()
-        graph.capture_begin(self._pool, capture_error_mode="thread_local")
-        for weight in weights:
-            product(x, weight)
-        graph.capture_end()
-        self._last = graph
+        def products() -> None:
+            for weight in weights:
+                product(x, weight)
+
+        self._last = graph = capture_graph(products, self._pool)
         marks = [torch.cuda.Event(enable_timing=True) for _ in range(4)]
         for mark in marks:
             graph.replay()

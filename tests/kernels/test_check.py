@@ -7,7 +7,7 @@ import torch
 from harness import ops_for, rows_of
 
 from isotoken import StartupError
-from isotoken.kernels.ops import Heads
+from isotoken.kernels.ops import Heads, capture_graph
 
 pytest.importorskip("triton")
 from isotoken.kernels.gpu import attention, check, matmul
@@ -42,6 +42,25 @@ def test_start_up_is_refused_when_no_product_matches(device):
     candidates = [lambda x, weight: split_k(x, weight).bfloat16()]
     with pytest.raises(StartupError, match="--no-deterministic"):
         list(check.admitted_products(like, [16], reference, lambda size: candidates))
+
+
+@pytest.mark.parametrize("inputs", [64, 101])
+def test_the_checks_inputs_have_an_exact_product_of_zero(inputs):
+    x, weight = check.cancelling_inputs(torch.empty(9000, inputs, dtype=torch.bfloat16), 5)
+    assert x.count_nonzero() > 0.95 * x.numel() and weight[-1].any()
+    assert (x.double() @ weight.double().T).abs().max() < 1e-9
+
+
+@pytest.mark.gpu
+def test_a_capture_that_fails_leaves_cuda_usable():
+    def fail():
+        torch.ones(1, device="cuda")
+        raise torch.OutOfMemoryError
+
+    with torch.cuda.stream(torch.cuda.Stream()):
+        with pytest.raises(torch.OutOfMemoryError):
+            capture_graph(fail, torch.cuda.graph_pool_handle())
+        assert not torch.cuda.is_current_stream_capturing()
 
 
 @pytest.mark.gpu
