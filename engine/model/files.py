@@ -75,7 +75,8 @@ class _Bar(tqdm):
 
     def __init__(self, *args: Any, **options: Any) -> None:
         hidden = options.get("disable") or not sys.stderr.isatty()
-        super().__init__(*args, **options | {"disable": hidden, "leave": False})
+        options |= {"disable": hidden, "leave": False}
+        super().__init__(*args, **options)  # type: ignore[no-untyped-call, unused-ignore]
 
 
 def _download(name: str, revision: str | None, patterns: list[str]) -> Path:
