@@ -59,15 +59,16 @@ def test_the_server_and_llm_agree(small, tiny_sentencepiece, device):
 
 
 def test_a_reply_is_the_same_among_any_number_of_others(small):
-    expected, preemptions = small.choice(**PROBE), small.metric("num_preemptions_total")
+    probe = PROBE | {"max_tokens": 30}
+    expected, preemptions = small.choice(**probe), small.metric("num_preemptions_total")
 
     def other(index):
-        return small.ask(prompt=[5 + index] * 60, max_tokens=12 + index, **SETTINGS[index % 7])
+        return small.ask(prompt=[5 + index] * 60, max_tokens=12, **SETTINGS[index % 7])
 
-    for count in 1, 2, 3, 7, 16, 33, 64:
+    for count in range(1, 65):
         with ThreadPoolExecutor(count + 1) as pool:
             others = pool.map(other, range(count))
-            assert small.choice(**PROBE) == expected
+            assert small.choice(**probe) == expected
             assert len(list(others)) == count
     assert small.metric("num_preemptions_total") > preemptions
 
