@@ -1,5 +1,6 @@
 """Describe a model to the decoder, and refuse what the decoder would get wrong."""
 
+import math
 from dataclasses import dataclass
 from typing import Any
 
@@ -66,6 +67,8 @@ def _refuse_unsupported(config: Any, spec: ModelSpec) -> None:
     sizes = spec.layers, spec.width, spec.mlp_width, spec.vocabulary, heads.query, heads.kv
     if min(*sizes, heads.width, spec.max_positions) < 1:
         raise StartupError("config.json is not valid: every size must be positive")
+    if not 0 <= spec.norm_eps < math.inf:
+        raise StartupError(f"config.json is not valid: rms_norm_eps is {spec.norm_eps}")
     names = config.architectures or ["ForCausalLM"]
     unsupported = {
         f"the architecture {names[0]}": not any(name.endswith("ForCausalLM") for name in names),

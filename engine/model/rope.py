@@ -31,16 +31,24 @@ class Rope:
 
     @classmethod
     def from_config(cls, given: dict[str, Any]) -> Self:
-        kind, theta = given.get("rope_type", "default"), float(given["rope_theta"])
+        def number(name: str) -> float:
+            value = given.get(name)
+            if not isinstance(value, int | float) or not 0 < value < math.inf:
+                raise StartupError(f"config.json is not valid: RoPE's {name} is {value!r}")
+            return float(value)
+
+        kind, theta = given.get("rope_type", "default"), number("rope_theta")
         if given.get("partial_rotary_factor", 1) != 1:
             raise StartupError("this model rotates part of each head, which is not supported")
         if kind == "default":
             return cls(theta)
         if kind == "linear":
-            return cls(theta, given["factor"])
+            return cls(theta, number("factor"))
         if kind == "llama3":
-            turns = given["low_freq_factor"], given["high_freq_factor"]
-            return cls(theta, given["factor"], (given["original_max_position_embeddings"], *turns))
+            turns = number("low_freq_factor"), number("high_freq_factor")
+            return cls(
+                theta, number("factor"), (number("original_max_position_embeddings"), *turns)
+            )
         raise StartupError(f"RoPE type {kind!r} is not supported, only default, linear and llama3")
 
     def table(self, width: int, positions: int) -> Floats:

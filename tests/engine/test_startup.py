@@ -84,6 +84,8 @@ def test_the_fingerprint_changes_with_whatever_can_change_a_reply(folder):
             {"rope_parameters": {"rope_type": "dynamic", "rope_theta": 1e4, "factor": 2.0}},
             "dynamic",
         ),
+        ({"rms_norm_eps": float("nan")}, "rms_norm_eps"),
+        ({"rope_parameters": {"rope_type": "default", "rope_theta": -1}}, "rope_theta"),
         ({"hidden_size": "wide"}, "config.json is not valid"),
         ({"num_hidden_layers": 3}, "no tensor model.layers.2"),
         ({"intermediate_size": 171}, "but the config says (171, 102)"),
