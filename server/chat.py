@@ -1,18 +1,16 @@
 """`POST /v1/chat/completions`."""
 
-import time
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import cast
 
 from fastapi import APIRouter, Response
-from starlette.concurrency import run_in_threadpool
 
 from ..engine.intake import Intake
 from ..engine.request import Completion, PromptLogprobs, Request
 from ..sampler.errors import RequestError
 from .bodies import ChatBody
 from .guards import GuardedRoute
-from .reply import Reply
+from .reply import reply_to
 from .service import TheService
 from .shapes import (
     ChatChoice,
@@ -31,12 +29,7 @@ router = APIRouter(route_class=GuardedRoute)
 @router.post("/v1/chat/completions", response_model=ChatReply)
 async def create_chat_completion(body: ChatBody, service: TheService) -> Response:
     """Answer a conversation. With `stream`, the reply is server-sent events."""
-    arrived = time.monotonic()
-    service.check_address(body)
-    service.bridge.check_room()
-    request = await run_in_threadpool(_request, service.intake, body)  # it tokenises
-    speller = Speller(service.intake.tokenizer, body.return_tokens_as_token_ids)
-    return Reply(service, body, [request], ChatFormat(speller, body.stream), arrived)
+    return await reply_to(body, service, lambda: ChatFormat(service.intake, body))
 
 
 def _request(intake: Intake, body: ChatBody) -> Request:
@@ -54,14 +47,14 @@ def _request(intake: Intake, body: ChatBody) -> Request:
         raise
 
 
-@dataclass
 class ChatFormat:
-    speller: Speller
-    stream: bool
-    id_prefix: str = "chatcmpl"
+    id_prefix = "chatcmpl"
 
-    def object_name(self) -> str:
-        return "chat.completion.chunk" if self.stream else "chat.completion"
+    def __init__(self, intake: Intake, body: ChatBody) -> None:
+        self.object_name = "chat.completion.chunk" if body.stream else "chat.completion"
+        self.requests = [_request(intake, body)]
+        self._speller = Speller(intake.tokenizer, body.return_tokens_as_token_ids)
+        self._stream = body.stream
 
     def choices(
         self,
@@ -72,7 +65,7 @@ class ChatFormat:
         first: bool,
     ) -> list[ChatChoice]:
         choice = cast(ChatChoice, {**base, "logprobs": self._logprobs(output)})
-        if not self.stream:
+        if not self._stream:
             choice["message"] = ChatMessage(role="assistant", content=output.text, refusal=None)
             return [choice]
         choice["delta"] = ChatMessage(content=output.text)
@@ -98,5 +91,5 @@ class ChatFormat:
         return {"content": content, "refusal": None}
 
     def _entry(self, token: int, logprob: float) -> TopLogprob:
-        piece = list(self.speller.piece(token)) or None
-        return {"token": self.speller.spell(token), "logprob": finite(logprob), "bytes": piece}
+        piece = list(self._speller.piece(token)) or None
+        return {"token": self._speller.spell(token), "logprob": finite(logprob), "bytes": piece}

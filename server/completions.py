@@ -1,16 +1,14 @@
 """`POST /v1/completions`."""
 
-import time
 from collections.abc import Sequence
 
 from fastapi import APIRouter, Response
-from starlette.concurrency import run_in_threadpool
 
 from ..engine.intake import Intake
 from ..engine.request import Completion, PromptLogprobs
 from .bodies import CompletionBody
 from .guards import GuardedRoute
-from .reply import Reply
+from .reply import reply_to
 from .service import TheService
 from .shapes import Choice, TextChoice, TextLogprobs, TextReply
 from .spelling import Speller, finite
@@ -21,15 +19,12 @@ router = APIRouter(route_class=GuardedRoute)
 @router.post("/v1/completions", response_model=TextReply)
 async def create_completion(body: CompletionBody, service: TheService) -> Response:
     """Continue one prompt or several. With `stream`, the reply is server-sent events."""
-    arrived = time.monotonic()
-    service.check_address(body)
-    service.bridge.check_room()
-    prepared = await run_in_threadpool(TextFormat, service.intake, body)  # it tokenises
-    return Reply(service, body, prepared.requests, prepared, arrived)
+    return await reply_to(body, service, lambda: TextFormat(service.intake, body))
 
 
 class TextFormat:
     id_prefix = "cmpl"
+    object_name = "text_completion"
 
     def __init__(self, intake: Intake, body: CompletionBody) -> None:
         pairs = zip(body.prompts, body.per_prompt(len(body.prompts)), strict=True)
@@ -41,9 +36,6 @@ class TextFormat:
             for prompt, request in zip(body.prompts, self.requests, strict=True)
         ]
         self._speller = Speller(intake.tokenizer, body.return_tokens_as_token_ids)
-
-    def object_name(self) -> str:
-        return "text_completion"
 
     def choices(
         self,

@@ -4,7 +4,7 @@ import asyncio
 import json
 import time
 import uuid
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Callable, Sequence
 from typing import Protocol
 
 from fastapi import Response
@@ -29,8 +29,8 @@ class Format(Protocol):
     """What differs between completions and chat."""
 
     id_prefix: str
-
-    def object_name(self) -> str: ...
+    object_name: str
+    requests: list[Request]
 
     def choices(
         self,
@@ -46,27 +46,31 @@ class Format(Protocol):
         """
 
 
+async def reply_to(
+    body: GenerationBody, service: Service, prepare: Callable[[], Format]
+) -> Response:
+    """Refuse what can be refused cheaply, and only then `prepare`, which tokenises, on a thread."""
+    arrived = time.monotonic()
+    service.check_address(body)
+    service.bridge.check_room()
+    return Reply(service, body, await run_in_threadpool(prepare), arrived)
+
+
 class Reply(Response):
     def __init__(
-        self,
-        service: Service,
-        body: GenerationBody,
-        requests: list[Request],
-        format_: Format,
-        arrived: float,
+        self, service: Service, body: GenerationBody, format_: Format, arrived: float
     ) -> None:
         super().__init__()
-        self._bridge, self._body, self._format, self._arrived = (
-            service.bridge,
-            body,
-            format_,
-            arrived,
-        )
-        self._requests = requests
+        self._bridge = service.bridge
+        self._body = body
+        self._format = format_
+        self._arrived = arrived
+        self._options = body.stream_options or StreamOptions()
+        self._requests = requests = format_.requests
         self._places = {request.id: place for place, request in enumerate(requests)}
         self._envelope = Envelope(
             id=f"{format_.id_prefix}-{uuid.uuid4().hex}",
-            object=format_.object_name(),
+            object=format_.object_name,
             created=int(time.time()),
             model=service.name,
             system_fingerprint=service.fingerprint,
@@ -112,17 +116,17 @@ class Reply(Response):
                     events = await run_in_threadpool(self._events, update)
                 await send({"type": "http.response.body", "body": events, "more_body": True})
             ending = b""
-            if (self._body.stream_options or StreamOptions()).include_usage:
+            if self._options.include_usage:
                 ending = _event({**self._envelope, "choices": [], "usage": self._usage()})
         except ApiError as error:  # the status has gone out, so the error is an event
             ending = _event(error.reply)
         await send({"type": "http.response.body", "body": ending + b"data: [DONE]\n\n"})
 
     def _events(self, update: Update) -> bytes:
-        choices, options = self._choices(update), self._body.stream_options
+        choices, options = self._choices(update), self._options
         self._completion_tokens += sum(len(output.token_ids) for output in update.outputs)
         usage: dict[str, UsageShape | None] = {}
-        if options is not None and (options.include_usage or options.continuous_usage_stats):
+        if options.include_usage or options.continuous_usage_stats:
             usage["usage"] = self._usage() if options.continuous_usage_stats else None
         return b"".join(_event({**self._envelope, "choices": [one], **usage}) for one in choices)
 
