@@ -4,45 +4,107 @@ import random
 import statistics
 import time
 from collections.abc import Callable
+from pathlib import Path
+from typing import Annotated
 
 import torch
-from transformers import AutoModelForCausalLM
+import typer
 
 from isotoken import LLM, SamplingParams
 from isotoken.engine.config import DEFAULT_MODEL
+from isotoken.engine.model.files import ModelFiles
+from isotoken.kernels.ops import BLOCK
 
-PROMPT, OUTPUT, RUNS = 128, 64, 3
+from .floor import cache_values
+from .memory import with_resident_peak
+from .table import Rows, save, show
 
-Prompts = list[list[int]]
+PROMPT, OUTPUT = 128, 64
+TARGETS = {1: 2.5, 16: 1.5}  # our speed against transformers', by requests at once
+_ALLOWANCE = 10**9  # resident bytes, beyond the checkpoint and the cache
+_COLUMNS = {
+    "isotoken": ("isotoken", ".1f"),
+    "transformers": ("transformers, bf16", ".1f"),
+    "ratio": ("ratio", ".2f"),
+    "target": ("target", ".1f"),
+}
+
+Generate = Callable[[list[list[int]], int], object]  # prompts, and how many tokens to add
 
 
-def rate(generate: Callable[[Prompts], object], requests: int) -> float:
-    rates = []
-    for _ in range(RUNS):
-        prompts = [random.choices(range(10, 40_000), k=PROMPT) for _ in range(requests)]
+def rates(generate: Generate, vocabulary: int, runs: int) -> dict[int, float]:
+    """The median rate for each number of requests, after a short warm-up."""
+
+    def rate(requests: int, output: int) -> float:
+        ids = range(10, min(vocabulary, 40_000))
+        prompts = [random.choices(ids, k=PROMPT) for _ in range(requests)]
         began = time.perf_counter()
-        generate(prompts)
-        rates.append(requests * OUTPUT / (time.perf_counter() - began))
-    return statistics.median(rates)
+        generate(prompts, output)
+        return requests * output / (time.perf_counter() - began)
+
+    rate(requests=1, output=2)
+    return {n: statistics.median(rate(n, OUTPUT) for _ in range(runs)) for n in TARGETS}
 
 
-def main() -> None:
-    llm = LLM(DEFAULT_MODEL, device="cpu")
-    model = AutoModelForCausalLM.from_pretrained(DEFAULT_MODEL, dtype=torch.bfloat16)
+def ours(model: str, runs: int) -> tuple[dict[int, float], int]:
+    """Our rates, and how many tokens the cache can hold."""
+    with LLM(model, device="cpu") as llm:
 
-    def ours(prompts: Prompts) -> object:
-        return llm.generate(
-            prompts, SamplingParams(temperature=0, max_tokens=OUTPUT, ignore_eos=True)
-        )
+        def generate(prompts: list[list[int]], tokens: int) -> object:
+            params = SamplingParams(temperature=0, max_tokens=tokens, ignore_eos=True)
+            return llm.generate(prompts, params)
 
-    def theirs(prompts: Prompts) -> object:
-        ids, lengths = torch.tensor(prompts), {"min_new_tokens": OUTPUT, "max_new_tokens": OUTPUT}
-        return model.generate(ids, attention_mask=torch.ones_like(ids), do_sample=False, **lengths)
+        engine = llm.engine
+        return rates(generate, engine.intake.vocabulary.size, runs), engine.stats.blocks * BLOCK
 
-    for requests in 1, 16:
-        print(f"{requests:2} at once: isotoken {rate(ours, requests):.0f}", end=", ", flush=True)
-        print(f"transformers in bf16 {rate(theirs, requests):.0f}")
+
+def theirs(model: str, runs: int) -> dict[int, float]:
+    from transformers import AutoModelForCausalLM  # only now, or it would count as our memory
+
+    loaded = AutoModelForCausalLM.from_pretrained(model, dtype=torch.bfloat16, use_kernels=False)
+
+    def generate(prompts: list[list[int]], tokens: int) -> object:
+        ids, lengths = torch.tensor(prompts), {"min_new_tokens": tokens, "max_new_tokens": tokens}
+        return loaded.generate(ids, attention_mask=torch.ones_like(ids), do_sample=False, **lengths)
+
+    return rates(generate, loaded.config.vocab_size, runs)
+
+
+def memory(model: str, resident: int, cache_tokens: int, runs: int) -> dict[str, int]:
+    """Print and return our peak beside its limit, in bytes."""
+    files = ModelFiles.open(model, revision=None)
+    checkpoint = sum(file.stat().st_size for file in files.weight_files())
+    token_bytes = 4 * cache_values(files.json("config.json"))  # the CPU's cache is float32
+    cache = cache_tokens * token_bytes
+    filled = min(cache, (runs * sum(TARGETS) + 1) * (PROMPT + OUTPUT) * token_bytes)
+    limit = checkpoint + cache + _ALLOWANCE
+    print(
+        f"peak resident memory, start-up included: {resident / 1e9:.2f} GB, "
+        f"{'inside' if resident < limit else 'OVER'} the limit of {limit / 1e9:.2f} "
+        f"(checkpoint {checkpoint / 1e9:.2f} + cache {cache / 1e9:.2f} + 1); "
+        f"the runs filled {filled / 1e9:.2f} GB of the cache",
+        flush=True,
+    )
+    return {"resident": resident, "limit": limit, "checkpoint": checkpoint, "cache": cache}
+
+
+def main(
+    model: str = DEFAULT_MODEL,
+    runs: Annotated[int, typer.Option(min=1)] = 3,
+    transformers_runs: Annotated[
+        int, typer.Option(min=0, help="It is slow without bf16 instructions; 0 leaves it out.")
+    ] = 3,
+    file: Annotated[Path | None, typer.Option("--json", help="Write the results here.")] = None,
+) -> None:
+    (measured, cache_tokens), resident = with_resident_peak(lambda: ours(model, runs))
+    used = memory(model, resident, cache_tokens, runs)
+    rows: Rows = {str(n): {"isotoken": rate, "target": TARGETS[n]} for n, rate in measured.items()}
+    if transformers_runs:
+        for n, rate in theirs(model, transformers_runs).items():
+            rows[str(n)] |= {"transformers": rate, "ratio": measured[n] / rate}
+    show("at once", rows, _COLUMNS)
+    save(file, {"model": model, "rates": rows, "memory": used})
 
 
 if __name__ == "__main__":
-    main()
+    typer.run(main)

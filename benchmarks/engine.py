@@ -2,10 +2,13 @@
 
 import json
 import statistics
+import sys
 import tempfile
 import time
+from collections.abc import Iterable
+from functools import partial
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import torch
 import typer
@@ -13,18 +16,47 @@ import typer
 from isotoken import LLM, SamplingParams
 
 from . import peer
-from .workloads import MODELS, WORKLOADS, requests
+from .floor import SEQUENCES, floor_seconds
+from .memory import GpuPeak, with_gpu_peak
+from .shapes import SHAPES
+from .table import Row, Rows, save, show
+from .traffic import Request, fresh, sized
+from .workloads import GREEDY, WORKLOADS, requests
+
+UTILIZATION = 0.9
+_ECHO_TOKENS, _ECHO_LOGPROBS = 16384, 20
+_COLUMNS = {
+    "seconds": ("seconds", ".3f"),
+    "spread": ("spread", ".1%"),
+    "floor": ("H100 floor", ".3f"),
+    "ceiling_share": ("of ceiling", ".0%"),
+    "against_ordinary": ("speed / vLLM", ".2f"),
+    "against_invariant": ("/ invariant", ".2f"),
+    "nondeterministic": ("no-deterministic", ".3f"),
+    "determinism_cost": ("our cost", "+.1%"),
+    "transformers": ("transformers", ".3f"),
+    "against_transformers": ("speed / it", ".2f"),
+    "gpu_share": ("GPU memory", ".1%"),
+}
 
 
-def start(model: str, deterministic: bool = True) -> LLM:
+def start(model: str, deterministic: bool = True, **options: Any) -> LLM:
+    options = {"max_num_seqs": SEQUENCES, "max_num_batched_tokens": 16384} | options
     with tempfile.TemporaryDirectory() as folder:
-        Path(folder, "config.json").write_text(json.dumps(MODELS[model]))
-        capacity = {"max_num_seqs": 256, "max_num_batched_tokens": 16384}
-        return LLM(folder, load_format="dummy", deterministic=deterministic, **capacity)
+        Path(folder, "config.json").write_text(json.dumps(SHAPES[model]))
+        return LLM(folder, load_format="dummy", deterministic=deterministic, **options)
+
+
+def card() -> str:
+    return torch.cuda.get_device_name() if torch.cuda.is_available() else "the CPU"
 
 
 def seconds(llm: LLM, workload: str, run: int) -> float:
-    prompts, fields = zip(*requests(workload, run), strict=True)
+    return timed(llm, requests(workload, run))
+
+
+def timed(llm: LLM, batch: Iterable[Request]) -> float:
+    prompts, fields = zip(*batch, strict=True)
     params = [SamplingParams(**each) for each in fields]
     began = time.perf_counter()
     results = llm.generate(prompts, params)
@@ -34,34 +66,125 @@ def seconds(llm: LLM, workload: str, run: int) -> float:
     return elapsed
 
 
+def warm_up(llm: LLM) -> None:
+    """Start-up has compiled everything; this warms the clocks."""
+    timed(llm, fresh("batch32"))
+
+
+def measure(llm: LLM, model: str, workloads: Iterable[str] = WORKLOADS, runs: int = 3) -> Rows:
+    """Each workload's time and memory, beside its floor and vLLM's times on this kind of card."""
+    rows = {}
+    for name in workloads:
+        times, peak = with_gpu_peak(partial(_times, llm, name, runs))
+        sizes, median = WORKLOADS[name][0], statistics.median(times)
+        floor = floor_seconds(SHAPES[model], sizes)
+        rows[name] = {
+            "seconds": median,
+            "spread": (max(times) - min(times)) / median,
+            "tokens_per_second": sum(output for _, output in sizes) / median,
+            "floor": floor,
+            "ceiling_share": floor / median,
+            **_against_vllm(model, name, median),
+            **_memory(peak),
+        }
+        print(f"{name}: {median:.3f} s", file=sys.stderr, flush=True)
+    return rows
+
+
+def measure_echo(llm: LLM) -> Row:
+    """The request that needs the most memory: a long prompt's logprobs, with the most rivals."""
+    batch = sized([(_ECHO_TOKENS, 1)], GREEDY | {"echo": True, "logprobs": _ECHO_LOGPROBS})
+    elapsed, peak = with_gpu_peak(partial(timed, llm, batch))
+    return {"seconds": elapsed, **_memory(peak)}
+
+
+def add_nondeterministic(rows: Rows, model: str, runs: int = 3, **options: Any) -> None:
+    """Close any other engine first."""
+    with start(model, deterministic=False, **options) as llm:
+        warm_up(llm)
+        for name, theirs in measure(llm, model, [n for n in rows if n in WORKLOADS], runs).items():
+            cost = rows[name]["seconds"] / theirs["seconds"] - 1
+            rows[name] |= {"nondeterministic": theirs["seconds"], "determinism_cost": cost}
+
+
+def add_transformers(rows: Rows, model: str, runs: int = 1) -> None:
+    """Close the engine first."""
+    from . import baseline  # slow to import
+
+    built = baseline.build_model(model)
+    for name in rows:
+        if name in baseline.WORKLOADS:
+            theirs = baseline.median_seconds(built, name, runs)
+            ratio = theirs / rows[name]["seconds"]
+            rows[name] |= {"transformers": theirs, "against_transformers": ratio}
+    del built
+    torch.cuda.empty_cache()
+
+
+def report(rows: Rows, model: str, file: Path | None = None, limit: float = UTILIZATION) -> None:
+    """Print the table, and write the file that `benchmarks.chart` reads."""
+    save(file, {"model": model, "card": card(), "workloads": rows})
+    print(f"\n{model} on {card()}")
+    show("workload", rows, _COLUMNS)
+    if ratios := [row["against_ordinary"] for row in rows.values() if "against_ordinary" in row]:
+        mean = statistics.geometric_mean(ratios)
+        print(f"geometric mean of {len(ratios)} against vLLM's ordinary mode: {mean:.3f}")
+    if shares := [row["gpu_share"] for row in rows.values() if "gpu_share" in row]:
+        verdict = "inside" if max(shares) <= limit else "OVER"
+        print(f"peak GPU memory: {max(shares):.1%}, {verdict} the limit of {limit:.0%}")
+
+
+def _times(llm: LLM, workload: str, runs: int) -> list[float]:
+    return [timed(llm, fresh(workload)) for _ in range(runs)]
+
+
+def _against_vllm(model: str, workload: str, ours: float) -> Row:
+    column = list(WORKLOADS).index(workload)
+    for (name, kind), (ordinary, invariant) in peer.ENGINE.items():
+        if name == model and kind in card():
+            return {
+                "against_ordinary": ordinary[column] / ours,
+                "against_invariant": invariant[column] / ours,
+            }
+    return {}
+
+
+def _memory(peak: GpuPeak | None) -> Row:
+    return {"gpu_share": peak.in_use / peak.total} if peak else {}
+
+
 def main(
-    model: str = "llama-8b",
+    model: Annotated[str, typer.Option(help=", ".join(SHAPES))] = "llama-8b",
     workload: Annotated[list[str] | None, typer.Option(help="All by default.")] = None,
-    runs: int = 3,
+    runs: Annotated[int, typer.Option(min=1)] = 3,
     deterministic: bool = True,
+    echo: Annotated[bool, typer.Option(help="Also echo 16,384 tokens with logprobs.")] = True,
+    both_modes: Annotated[bool, typer.Option(help="Also time --no-deterministic.")] = False,
+    transformers: Annotated[bool, typer.Option(help="Also time transformers.")] = False,
+    transformers_runs: Annotated[int, typer.Option(min=1)] = 1,
+    gpu_memory_utilization: float = UTILIZATION,
+    file: Annotated[Path | None, typer.Option("--json", help="Write the results here.")] = None,
 ) -> None:
-    card, began = torch.cuda.get_device_name(), time.perf_counter()
-    llm = start(model, deterministic)
-    print(f"{model} on {card}, started in {time.perf_counter() - began:.1f} s")
-    seconds(llm, "batch32", run=-1)  # start-up has compiled everything; this warms the clocks
-    known = [times for (name, kind), times in peer.ENGINE.items() if name == model and kind in card]
-    print(f"{'workload':12}{'seconds':>9}{'spread':>8}{'speed against vLLM':>20}{'invariant':>11}")
-    ratios = []
-    for name in workload or WORKLOADS:
-        times = [seconds(llm, name, run) for run in range(runs)]
-        median = statistics.median(times)
-        line = f"{name:12}{median:9.3f}{(max(times) - min(times)) / median:8.1%}"
-        for ordinary, invariant in known:
-            column = list(WORKLOADS).index(name)
-            ratios.append(ordinary[column] / median)
-            line += f"{ratios[-1]:20.2f}{invariant[column] / median:11.2f}"
-        print(line, flush=True)
-    if ratios:
-        print(
-            f"geometric mean against vLLM's ordinary mode: {statistics.geometric_mean(ratios):.3f}"
-        )
-    free, total = torch.cuda.mem_get_info()
-    print(f"GPU memory in use: {1 - free / total:.1%}")
+    if unknown := ({model} - SHAPES.keys()) | ({*(workload or ())} - WORKLOADS.keys()):
+        raise typer.BadParameter(f"no such model or workload: {', '.join(sorted(unknown))}")
+    if both_modes and not deterministic:
+        raise typer.BadParameter("--both-modes already includes --no-deterministic")
+    began, options = time.perf_counter(), {"gpu_memory_utilization": gpu_memory_utilization}
+    rows: Rows = {}
+    try:
+        with start(model, deterministic, **options) as llm:
+            print(f"started in {time.perf_counter() - began:.1f} s", flush=True)
+            warm_up(llm)
+            rows |= measure(llm, model, workload or WORKLOADS, runs)
+            if echo:
+                rows["echo"] = measure_echo(llm)
+        if both_modes:
+            add_nondeterministic(rows, model, runs, **options)
+        if transformers:
+            add_transformers(rows, model, transformers_runs)
+    finally:  # a late failure keeps the earlier figures
+        if rows:
+            report(rows, model, file, gpu_memory_utilization)
 
 
 if __name__ == "__main__":

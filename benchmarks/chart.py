@@ -1,0 +1,90 @@
+"""Draw the results of `benchmarks.engine --json` as one SVG bar chart, a panel for each model.
+
+It has no background, and its colours are mid-tones, so it reads on light and dark pages.
+"""
+
+import json
+import math
+from collections.abc import Iterator, Sequence
+from html import escape
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from .table import Rows
+
+_INK, _OURS, _THEIRS = "#768390", "#2f81f7", "#d4862a"
+_PANEL, _LABELS, _BARS = 380, 84, 250  # widths: a panel, its labels, and its longest bar
+_TOP, _ROW, _BAR = 88, 34, 12  # heights: above the bars, a workload, a bar
+
+
+def draw(results: Sequence[dict[str, Any]]) -> str:
+    panels = [_speeds(result["workloads"]) for result in results]
+    if not all(panels):
+        raise ValueError("each file needs a model and a card for which vLLM's times are known")
+    fastest = max(speed for panel in panels for pair in panel.values() for speed in pair)
+    unit = _BARS / max(1, math.ceil(fastest * 4) / 4)
+    width, height = _PANEL * max(2, len(panels)), _TOP + _ROW * max(map(len, panels)) + 22
+    title = "Speed relative to vLLM's ordinary, non-deterministic mode (longer is faster)"
+    parts = [
+        f'<svg xmlns="http://www.w3.org/2000/svg" width="{width}" height="{height}" '
+        f'viewBox="0 0 {width} {height}" role="img" font-family="sans-serif" font-size="12" '
+        f'fill="{_INK}">',
+        f"<title>{title}</title>",
+        _text(8, 18, title, 'font-size="14" font-weight="bold"'),
+        _bar(8, 31, _BAR, _OURS),
+        _text(26, 41, "isotoken, deterministic"),
+        _bar(190, 31, _BAR, _THEIRS),
+        _text(208, 41, "vLLM, batch-invariant"),
+    ]
+    for place, (result, speeds) in enumerate(zip(results, panels, strict=True)):
+        name = f"{result['model']}, {result['card'].removeprefix('NVIDIA ')}"
+        parts += _panel(place * _PANEL + _LABELS, name, speeds, unit)
+    return "\n".join([*parts, "</svg>", ""])
+
+
+def _speeds(rows: Rows) -> dict[str, tuple[float, float]]:
+    """Ours and the batch-invariant mode's, with the ordinary mode's as 1."""
+    return {
+        name: (row["against_ordinary"], row["against_ordinary"] / row["against_invariant"])
+        for name, row in rows.items()
+        if "against_ordinary" in row
+    }
+
+
+def _panel(x: int, name: str, speeds: dict[str, tuple[float, float]], unit: float) -> Iterator[str]:
+    yield _text(x, _TOP - 14, name, 'font-weight="bold"')
+    for row, (workload, pair) in enumerate(speeds.items()):
+        y = _TOP + row * _ROW
+        yield _text(x - 8, y + _BAR + 4, workload, 'text-anchor="end"')
+        for top, speed, colour in zip((y, y + _BAR + 1), pair, (_OURS, _THEIRS), strict=True):
+            yield _bar(x, top, speed * unit, colour)
+            end = speed * unit + 4
+            clear = unit + 4 if unit - 30 < end < unit + 4 else end  # of the dashed line
+            yield _text(x + clear, top + 10, f"{speed:.2f}", 'font-size="11"')
+    bottom = _TOP + len(speeds) * _ROW
+    yield f'<path d="M{x + unit:.1f} {_TOP - 5}V{bottom}" stroke="{_INK}" stroke-dasharray="3"/>'
+    yield _text(x + unit, bottom + 14, "vLLM, ordinary = 1", 'text-anchor="middle"')
+
+
+def _bar(x: float, y: float, length: float, colour: str) -> str:
+    return f'<rect x="{x}" y="{y}" width="{length:.1f}" height="{_BAR}" fill="{colour}"/>'
+
+
+def _text(x: float, y: float, words: str, style: str = "") -> str:
+    return f'<text x="{x:.1f}" y="{y}" {style}>{escape(words)}</text>'
+
+
+def main(
+    files: Annotated[list[Path], typer.Argument(exists=True, help="One for each model.")],
+    output: Path = Path("docs/performance.svg"),
+) -> None:
+    try:
+        output.write_text(draw([json.loads(file.read_text()) for file in files]))
+    except ValueError as error:
+        raise typer.BadParameter(str(error)) from None
+
+
+if __name__ == "__main__":
+    typer.run(main)

@@ -1,0 +1,67 @@
+"""Our own server on loopback, with random weights and a tokenizer, for the length of a block."""
+
+import os
+import re
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+from .floor import SEQUENCES
+from .text import write_model
+
+_FLAGS = (
+    f"--load-format dummy --host 127.0.0.1 --port 0 "
+    f"--max-num-seqs {SEQUENCES} --max-num-batched-tokens 16384"
+)
+_START_SECONDS, _STOP_SECONDS = 600, 10
+
+
+@dataclass(frozen=True)
+class Launched:
+    url: str
+    began: float  # when its process started, on the monotonic clock
+
+
+@contextmanager
+def own_server(
+    model: str, flags: Sequence[str] = (), tokenizer: Path | None = None
+) -> Iterator[Launched]:
+    """If anything fails meanwhile, the end of the server's log goes to stderr."""
+    environment = {key: value for key, value in os.environ.items() if key != "ISOTOKEN_API_KEY"}
+    with tempfile.TemporaryDirectory() as scratch:
+        folder, log = write_model(Path(scratch, "model"), model, tokenizer), Path(scratch, "log")
+        command = [sys.executable, "-m", "isotoken", "serve", str(folder), *_FLAGS.split()]
+        command += ["--served-model-name", model, *flags]
+        with log.open("w") as output:
+            began = time.monotonic()
+            server = subprocess.Popen(command, stdout=output, stderr=output, env=environment)
+        try:
+            yield Launched(_address(server, log), began)
+        except Exception:
+            print(log.read_text(errors="replace")[-4000:], file=sys.stderr)
+            raise
+        finally:
+            _stop(server)
+
+
+def _address(server: subprocess.Popen[bytes], log: Path) -> str:
+    deadline = time.monotonic() + _START_SECONDS
+    while not (found := re.search(rb"at (http://\S+)\s", log.read_bytes())):
+        if server.poll() is not None or time.monotonic() > deadline:
+            raise RuntimeError("the server did not start; its log is above")
+        time.sleep(0.02)
+    return found[1].decode()
+
+
+def _stop(server: subprocess.Popen[bytes]) -> None:
+    server.terminate()
+    try:
+        server.wait(_STOP_SECONDS)
+    except subprocess.TimeoutExpired:
+        server.kill()
+        server.wait()
