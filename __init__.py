@@ -5,28 +5,32 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from .engine.llm import LLM, GenerationError, Result
-    from .engine.request import Completion
+    from .engine.request import ChoiceScore, Completion, Selection
     from .kernels.errors import StartupError
     from .sampler.errors import RequestError
     from .sampler.params import SamplingParams
 
 __all__ = [
     "LLM",
+    "ChoiceScore",
     "Completion",
     "GenerationError",
     "RequestError",
     "Result",
     "SamplingParams",
+    "Selection",
     "StartupError",
 ]
 
 _HOMES = {
     "LLM": ".engine.llm",
+    "ChoiceScore": ".engine.request",
     "Completion": ".engine.request",
     "GenerationError": ".engine.llm",
     "RequestError": ".sampler.errors",
     "Result": ".engine.llm",
     "SamplingParams": ".sampler.params",
+    "Selection": ".engine.request",
     "StartupError": ".kernels.errors",
 }
 

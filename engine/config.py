@@ -3,7 +3,7 @@
 import os
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
 
 from ..kernels.errors import StartupError
 
@@ -55,6 +55,20 @@ class EngineConfig(BaseModel):
     enforce_eager: bool = False
     threads: Annotated[int, Field(ge=1, le=1024)] | None = None
 
+    spec_method: Literal["ngram", "draft_model"] | None = None
+    spec_model: Annotated[str, BeforeValidator(_path_text), Field(min_length=1)] | None = None
+    spec_tokens: Annotated[int, Field(ge=1, le=16)] | None = None
+
+    @model_validator(mode="after")
+    def _speculation_is_whole(self) -> Self:
+        if self.spec_method == "ngram" and self.spec_model is not None:
+            raise ValueError("spec_model does not go with spec_method ngram")
+        if self.spec_method == "draft_model" and self.spec_model is None:
+            raise ValueError("spec_method draft_model needs spec_model")
+        if self.spec_tokens is not None and not (self.spec_method or self.spec_model):
+            raise ValueError("spec_tokens needs spec_method or spec_model")
+        return self
+
     @classmethod
     def checked(cls, **options: Any) -> Self:
         """Like the constructor, but a bad option gives one line."""
@@ -62,5 +76,7 @@ class EngineConfig(BaseModel):
             return cls(**options)
         except ValidationError as error:
             first = error.errors()[0]
+            if not first["loc"]:
+                raise StartupError(str(first["ctx"]["error"])) from None
             problem = "no such option" if first["type"] == "extra_forbidden" else first["msg"]
             raise StartupError(f"{first['loc'][0]}={first['input']!r}: {problem}") from None

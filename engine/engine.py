@@ -1,18 +1,39 @@
-"""The step loop: schedule, launch, and then digest the step before while the device works."""
+"""The step loop: launch a step's trunk, digest the step before while it runs, then read it."""
 
 import hashlib
 from collections import Counter
+from collections.abc import Collection, Iterable
+from dataclasses import dataclass
 
-from ..sampler.reading import FAILURES, Reading
+from ..sampler.reading import Reading
+from .decode.beam import BeamSearch
 from .decode.generate import Generate
 from .decode.score import Score
-from .decode.task import Task
+from .decode.select import Select
+from .decode.speculation import Speculator
+from .decode.task import Task, TaskFailed, Toolkit
 from .intake import Intake
-from .model.runner import Capacity, Launched, Runner
-from .request import Failure, Request, Update
+from .masks import Masks
+from .model.runner import Launched, Runner, Trunk
+from .request import Request, Update
 from .schedule.scheduler import Scheduler
 from .schedule.sequence import Sequence, Span
 from .stats import Milestones, Stats
+
+
+@dataclass(frozen=True)
+class _InFlight:
+    launched: Launched
+    void: Collection[Sequence]  # whose draws had no masks, and will be made again
+
+    @property
+    def awaited(self) -> bool:
+        """Whether so many sequences need these readings that the next step should wait for them.
+
+        Waiting idles the device while the host prepares. Not waiting leaves them out of a step.
+        """
+        spans = self.launched.spans
+        return 8 * sum(not span.sequence.runs_ahead for span in spans) >= len(spans)
 
 
 class Engine:
@@ -23,31 +44,37 @@ class Engine:
         runner: Runner,
         intake: Intake,
         fingerprint: str,
-        capacity: Capacity,
         blocks: int,
         prefix_caching: bool,
+        speculator: Speculator | None,
     ) -> None:
         self.runner = runner
         self.intake = intake
         self.fingerprint = fingerprint
+        self.speculator = speculator
         self.overlap = runner.overlaps  # launch each step before collecting the last
-        self._capacity, self._blocks, self._prefix_caching = capacity, blocks, prefix_caching
+        self._blocks, self._prefix_caching = blocks, prefix_caching
         self._totals: Counter[str] = Counter()
         self.reset()
 
     def reset(self) -> None:
         """Forget every request, and the prefix cache too: an interrupted step leaves it unsound."""
-        self._scheduler = Scheduler(self._blocks, self._capacity.sequences, self._capacity.tokens)
-        self._tasks: dict[int, Task] = {}
+        capacity = self.runner.capacity
+        self._scheduler = Scheduler(self._blocks, capacity.sequences, capacity.tokens)
+        self._sequences: dict[int, dict[Sequence, None]] = {}  # by request
         self._owners: dict[Sequence, Task] = {}
         self._touched: dict[int, Task] = {}  # tasks that may have news
-        self._in_flight: Launched | None = None
+        self._failures: list[Update] = []
+        self._masks = Masks()
+        self._in_flight: _InFlight | None = None
         self._silent: set[int] = set()  # requests with no token yet
         self.milestones = Milestones()  # of the last step
+        if self.speculator:
+            self.speculator.reset()
 
     @property
     def busy(self) -> bool:
-        return bool(self._tasks) or self._in_flight is not None
+        return bool(self._sequences) or self._in_flight is not None
 
     @property
     def stats(self) -> Stats:
@@ -59,11 +86,13 @@ class Engine:
             blocks=scheduler.pool.size,
             preemptions=scheduler.preemptions,
             **self._totals,
+            **(self.speculator.totals if self.speculator else {}),
         )
 
     def add(self, request: Request) -> None:
         """Queue a request that `intake` has passed."""
-        task = self._tasks[request.id] = self._touched[request.id] = self._task_for(request)
+        task = self._touched[request.id] = self._task_for(request)
+        self._sequences[request.id] = dict.fromkeys(task.sequences)
         self._silent.add(request.id)
         for sequence in task.sequences:
             self._owners[sequence] = task
@@ -73,71 +102,122 @@ class Engine:
         """Free a request's work, in whatever state it is. An unknown id is no error."""
         self._touched.pop(request_id, None)
         self._silent.discard(request_id)
-        if task := self._tasks.pop(request_id, None):
-            for sequence in task.sequences:
-                self._release(sequence)
+        for sequence in self._sequences.pop(request_id, ()):
+            self._release(sequence)
 
     def step(self) -> list[Update]:
         self.milestones = Milestones()
-        launched = self._launch()
-        if self.overlap:
-            launched, self._in_flight = self._in_flight, launched
-        collected = launched.collect() if launched else []
-        updates = [update for item in collected if (update := self._digest(*item))]
+        if self._in_flight and self._in_flight.awaited:
+            self._collect()
+        trunk = self._launch()
+        self._collect()
+        if trunk is not None:
+            self._in_flight = self._read(trunk)
+            if not self.overlap:
+                self._collect()
+        if self._masks.late:
+            for sequence in self._masks.arrived(idle=trunk is None):
+                self._pause(sequence, False)
+        return self._updates()
+
+    def _task_for(self, request: Request) -> Task:
+        if self._prefix_caching:
+            salt = hashlib.sha256((request.sampling.cache_salt or "").encode()).digest()
+        else:  # its own sequences still share its prompt
+            salt = b"request %d" % request.id
+        if request.menu is not None:
+            return Select(request, salt)
+        if request.max_tokens == 0:
+            return Score(request, salt)
+        intake = self.intake
+        kit = Toolkit(intake.tokenizer, intake.vocabulary.eos_ids, intake.grammars, self.speculator)
+        return (BeamSearch if request.sampling.beam_width > 1 else Generate)(request, salt, kit)
+
+    def _launch(self) -> Trunk | None:
+        if self.speculator:
+            self.speculator.guess(len(self._scheduler.running))
+        step = self._scheduler.schedule()
+        for sequence, cached in step.admitted.items():
+            task = self._owners[sequence]
+            if sequence.cached is None:
+                sequence.cached = cached
+                if sequence is task.sequences[0]:
+                    self.milestones.scheduled[task.request.id] = cached
+            self.runner.admit(sequence, task.sampling(sequence))
+        if not step.spans:
+            return None
+        self._totals["steps"] += 1
+        return self.runner.launch(step)
+
+    def _read(self, trunk: Trunk) -> _InFlight:
+        guides = {
+            sequence: guide
+            for sequence, _, _, stop in trunk.spans
+            if stop >= len(sequence.tokens)
+            and (task := self._owners.get(sequence))
+            and (guide := task.guide(sequence))
+        }
+        masks = self._masks.gather(guides) if guides else {}
+        in_flight = _InFlight(self.runner.read(trunk, masks), guides.keys() - masks.keys())
+        for sequence in guides:
+            if sequence not in masks:
+                sequence.rewind()
+                self._pause(sequence, True)
+        return in_flight
+
+    def _collect(self) -> None:
+        in_flight, self._in_flight = self._in_flight, None
+        if in_flight is None:
+            return
+        for span, readings in in_flight.launched.collect():
+            if span.sequence in in_flight.void:
+                readings = readings[: len(span.sequence.tokens) - 1 - span.read_from]
+            # It has no owner if it ended while this step ran.
+            if readings and (task := self._owners.get(span.sequence)):
+                try:
+                    self._digest(task, span, readings)
+                except TaskFailed as error:
+                    self.abort(task.request.id)
+                    self._failures.append(Update(task.request.id, failure=error.failure))
+
+    def _digest(self, task: Task, span: Span, readings: list[Reading]) -> None:
+        sequence, request_id = span.sequence, task.request.id
+        before = len(sequence.tokens)
+        if changed := task.advance(sequence, readings):
+            self._follow(task, changed)
+        if span.read_from + len(readings) >= before:  # a draw, whether or not it was appended
+            self._totals["generated_tokens"] += max(len(sequence.tokens) - before, 1)
+            if request_id in self._silent:
+                self._silent.remove(request_id)
+                self.milestones.first_token.append(request_id)
+        self._touched[request_id] = task
+
+    def _follow(self, task: Task, changed: Iterable[Sequence]) -> None:
+        own = self._sequences[task.request.id]
+        for sequence in reversed(list(changed)):  # each that must queue goes to the front
+            if sequence.finished:
+                del own[sequence]
+                self._release(sequence)
+            else:
+                own[sequence], self._owners[sequence] = None, task
+                self._scheduler.update(sequence)
+
+    def _updates(self) -> list[Update]:
         touched, self._touched = self._touched, {}
+        updates, self._failures = self._failures, []
         updates += [update for task in touched.values() if (update := task.update())]
         for update in updates:
             if update.last:
                 self.abort(update.request_id)
         return updates
 
-    def _task_for(self, request: Request) -> Task:
-        if self._prefix_caching:
-            salt = hashlib.sha256((request.sampling.cache_salt or "").encode()).digest()
-        else:  # its own candidates still share its prompt
-            salt = b"request %d" % request.id
-        if request.max_tokens == 0:
-            return Score(request, salt)
-        return Generate(request, salt, self.intake.tokenizer, self.intake.vocabulary.eos_ids)
-
-    def _launch(self) -> Launched | None:
-        step = self._scheduler.schedule()
-        for sequence in step.admitted:
-            task = self._owners[sequence]
-            assert sequence.slot is not None
-            if sequence.cached is None:
-                sequence.cached = step.admitted[sequence]
-                if sequence is task.sequences[0]:
-                    self.milestones.scheduled[task.request.id] = sequence.cached
-            self.runner.sampler.admit(
-                sequence.slot, task.sampling(sequence), sequence.tokens, len(task.request.prompt)
-            )
-        if not step.spans:
-            return None
-        self._totals["steps"] += 1
-        return self.runner.launch(step.spans)
-
-    def _digest(self, span: Span, readings: list[Reading]) -> Update | None:
-        """Hand a span's readings to its task. Returns the request's failure, if there is one."""
-        sequence = span.sequence
-        if (task := self._owners.get(sequence)) is None:  # it ended while this step ran
-            return None
-        for reading in readings:
-            if reading.token in FAILURES:
-                self.abort(task.request.id)
-                return Update(task.request.id, failure=Failure(*FAILURES[reading.token]))
-        before = len(sequence.tokens)
-        task.advance(sequence, readings)
-        if drawn := len(sequence.tokens) - before:
-            self._totals["generated_tokens"] += drawn
-            if task.request.id in self._silent:
-                self._silent.remove(task.request.id)
-                self.milestones.first_token.append(task.request.id)
-        self._touched[task.request.id] = task
-        if sequence.finished:
-            self._release(sequence)
-        return None
+    def _pause(self, sequence: Sequence, paused: bool) -> None:
+        sequence.paused = paused
+        self._scheduler.update(sequence)
 
     def _release(self, sequence: Sequence) -> None:
-        if self._owners.pop(sequence, None) is not None:
-            self._scheduler.remove(sequence)
+        del self._owners[sequence]
+        self._scheduler.remove(sequence)
+        self._masks.forget(sequence)
+        if self.speculator:
+            self.speculator.remove(sequence)

@@ -8,16 +8,21 @@ from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
 from ..sampler.errors import RequestError
-from ..sampler.params import Sampling
+from ..sampler.fields import encodable
+from ..sampler.grammar import Grammars
+from ..sampler.params import Sampling, SamplingParams
 from ..sampler.sampler import Vocabulary
-from .request import Request
+from .request import Menu, Request
+from .schedule.sequence import common_length
 from .text.chat import ChatTemplate
-from .text.messages import Chat
+from .text.messages import Chat, TextOrChat
+from .text.question import Question
 from .text.tokenizer import Tokenizer
 
 Prompt = str | list[int]
 
 DEFAULT_MAX_TOKENS = 16  # OpenAI's, for completions; a chat may fill the context
+MAX_SELECT_TOKENS = 2**22  # each choice is tokenised with the prompt
 
 _ids = itertools.count()
 
@@ -28,6 +33,8 @@ class Intake:
     chat_template: ChatTemplate | None
     vocabulary: Vocabulary
     max_model_len: int
+    max_num_seqs: int
+    grammars: Grammars | None
 
     def request(self, prompt: Prompt, sampling: Sampling, stream: bool = False) -> Request:
         return self._request("prompt", prompt, sampling, stream, DEFAULT_MAX_TOKENS)
@@ -41,6 +48,39 @@ class Intake:
         sampling = replace(sampling, add_special_tokens=bool(sampling.add_special_tokens))
         return self._request("messages", text, sampling, stream, self.max_model_len)
 
+    def select_request(self, question: Question) -> Request:
+        """Its prompt is the tokens that the question's prompt keeps before every choice."""
+        param, text = self.text_of(question)
+        settings = SamplingParams(
+            seed=0,
+            logprobs=0,
+            max_tokens=0,
+            add_special_tokens=question.special_tokens,
+            cache_salt=question.cache_salt,
+        )
+        [sampling] = settings.per_prompt(1)
+        own = self._tokens(param, text, sampling)
+        if len(own) * len(question.choices) > MAX_SELECT_TOKENS:
+            problem = f"times the prompt's {len(own)} tokens must be at most {MAX_SELECT_TOKENS}"
+            raise RequestError("choices", f"their number {problem}")
+        texts = question.choices
+        wholes = [self._tokens("choices", text + choice, sampling) for choice in texts]
+        border = min(common_length(own, whole) for whole in wholes)
+        if border == 0:
+            problem = "is too short: a choice merges with its first token, which has no logprob"
+            raise RequestError(param, problem)
+        endings = [whole[border:] for whole in wholes]
+        if [] in endings:
+            raise RequestError("choices", f"choice {endings.index([])} adds no token to the prompt")
+        menu = Menu(texts, endings, question.method)
+        return Request(next(_ids), own[:border], sampling, max_tokens=0, menu=menu)
+
+    def text_of(self, given: TextOrChat) -> tuple[str, str]:
+        """The field that was given, and its text."""
+        if given.prompt is None:
+            return "messages", self.render(given)
+        return "prompt", given.prompt
+
     def render(self, chat: Chat) -> str:
         if self.chat_template is None:
             raise RequestError("messages", "this model has no chat template; see --chat-template")
@@ -48,11 +88,9 @@ class Intake:
 
     def encode(self, param: str, text: str, add_special_tokens: bool) -> list[int]:
         try:
-            text.encode()
-        except UnicodeEncodeError:
-            raise RequestError(
-                param, "holds a lone surrogate, which is not valid Unicode"
-            ) from None
+            encodable(text)
+        except ValueError as error:
+            raise RequestError(param, str(error)) from None
         return self.require_tokenizer(param).encode(text, add_special_tokens)
 
     def echo(self, prompt: Prompt, request: Request) -> tuple[str, list[int]]:
@@ -81,10 +119,8 @@ class Intake:
         self, param: str, prompt: Prompt, sampling: Sampling, stream: bool, usual_max_tokens: int
     ) -> Request:
         self._check_settings(sampling)
-        tokens, limit = self._tokens(param, prompt, sampling), self.max_model_len
-        room, max_tokens = limit - len(tokens), sampling.max_tokens
-        if room < (max_tokens != 0):
-            raise self._too_long(param, f"has {len(tokens)} tokens")
+        tokens = self._tokens(param, prompt, sampling)
+        room, max_tokens = self.max_model_len - len(tokens), sampling.max_tokens
         if max_tokens is None:
             max_tokens = min(usual_max_tokens, room)
         if max_tokens > room:
@@ -110,7 +146,10 @@ class Intake:
         if not prompt:
             raise RequestError(param, "has no tokens")
         self.check_ids(param, prompt)
-        return prompt[-(keep or len(prompt)) :]
+        tokens = prompt[-(keep or len(prompt)) :]
+        if len(tokens) + (sampling.max_tokens != 0) > self.max_model_len:
+            raise self._too_long(param, f"has {len(tokens)} tokens")
+        return tokens
 
     def _check_settings(self, sampling: Sampling) -> None:
         self.check_ids("logit_bias", sampling.logit_bias)
@@ -120,6 +159,14 @@ class Intake:
             self.check_ids("top_p_reset_ids", [sampling.top_p_reset_ids])
         if sampling.stop:
             self.require_tokenizer("stop")
+        if sampling.beam_width > self.max_num_seqs:
+            limit = f"only {self.max_num_seqs} sequences run at once; see --max-num-seqs"
+            raise RequestError("beam_width", f"is {sampling.beam_width}, but {limit}")
+        if (grammar := sampling.grammar) is not None:
+            if self.grammars is None:
+                raise RequestError(grammar.param, "needs a model with a tokenizer and an EOS token")
+            if problem := self.grammars.problem(grammar):
+                raise RequestError(grammar.param, problem)
 
     def _too_long(self, param: str, size: str) -> RequestError:
         limit = f"the maximum context length is {self.max_model_len} tokens, the reply included"

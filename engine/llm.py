@@ -16,9 +16,10 @@ from .config import DEFAULT_MODEL, EngineConfig
 from .engine import Engine
 from .intake import Prompt
 from .progress import progress
-from .request import Completion, Request, Update, Usage
+from .request import Completion, Method, Request, Selection, Update, Usage
 from .startup import start_engine
 from .text.messages import Chat
+from .text.question import Question
 
 
 @dataclass(frozen=True)
@@ -95,6 +96,26 @@ class LLM:
         texts = [intake.render(Chat.checked(messages=chat, **layout)) for chat in chats]
         requests = list(map(intake.chat_request, texts, _samplings(sampling_params, len(texts))))
         return self._results(texts, requests)
+
+    def select(
+        self,
+        prompt: str | Sequence[Mapping[str, Any]] | None = None,
+        choices: Sequence[str] | None = None,
+        method: Method | None = None,
+        **fields: Any,
+    ) -> Selection:
+        """Score each choice after a text or a conversation, as `/v1/select` does.
+
+        The keywords are that route's other fields, such as `messages` or `cache_salt`.
+        """
+        if isinstance(prompt, list | tuple) and "messages" not in fields:
+            prompt, fields = None, {"messages": prompt, **fields}
+        question = Question.checked(prompt=prompt, choices=choices, method=method, **fields)
+        [update] = self._run([self.engine.intake.select_request(question)])
+        if update.failure is not None:
+            raise GenerationError(update.failure.message, [None])
+        assert update.selection is not None
+        return update.selection
 
     def close(self) -> None:
         """Give back the model's memory."""

@@ -6,6 +6,21 @@ from typing import Literal, Self
 from ..sampler.params import Sampling
 
 FinishReason = Literal["stop", "length"]
+Method = Literal[
+    "token_length_normalized",
+    "sum",
+    "greedy_token_selection",
+    "unconditional_likelihood_normalized",
+]
+
+
+@dataclass(frozen=True)
+class Menu:
+    """Choices to select among."""
+
+    texts: list[str]
+    endings: list[list[int]]  # the tokens that follow the request's prompt
+    method: Method
 
 
 @dataclass(frozen=True)
@@ -17,6 +32,12 @@ class Request:
     sampling: Sampling
     max_tokens: int
     stream: bool = False  # report as tokens come, and not only at the end
+    menu: Menu | None = None  # select among these, and generate nothing
+
+    @property
+    def sequences(self) -> int:
+        """How much of the queue it takes."""
+        return len(self.menu.endings) if self.menu else self.sampling.candidates
 
 
 @dataclass(frozen=True)
@@ -54,6 +75,23 @@ class Usage:
 
 
 @dataclass(frozen=True)
+class ChoiceScore:
+    score: float
+    token_ids: list[int]
+    token_logprobs: list[float]
+
+
+@dataclass(frozen=True)
+class Selection:
+    """The choice with the highest score, or the first of those that have it."""
+
+    index: int
+    text: str
+    scores: list[ChoiceScore]  # in the order of the choices
+    usage: Usage
+
+
+@dataclass(frozen=True)
 class Failure:
     message: str
     param: str | None = None  # the field at fault, unless the model or the server is
@@ -68,6 +106,7 @@ class Update:
     prompt_logprobs: PromptLogprobs | None = None  # in the first update only
     usage: Usage | None = None
     failure: Failure | None = None
+    selection: Selection | None = None
 
     @property
     def last(self) -> bool:

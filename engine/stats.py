@@ -13,6 +13,9 @@ class Stats:
     steps: int = 0
     preemptions: int = 0
     generated_tokens: int = 0
+    drafts: int = 0  # runs of guesses that were checked
+    guesses: int = 0
+    accepted_guesses: int = 0
 
 
 @dataclass(frozen=True)

@@ -61,8 +61,8 @@ class Rows(NamedTuple, Generic[A]):
     slot: A  # NO_SLOT in padding
     position: A
     settled: A  # tokens that will never be taken back, on one row of each slot; 0 on its others
-    masked: A  # the row's mask is in use
-    mask: A  # [rows, ceil(vocabulary / 32)] bit i % 32 of word i // 32 allows token i
+    masked: A  # 1 + the index of the row's mask, or 0 if it has none
+    mask: A  # [masks, ceil(vocabulary / 32)] bit i % 32 of word i // 32 allows token i
 
 
 class Readings(NamedTuple, Generic[A]):

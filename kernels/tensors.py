@@ -30,7 +30,7 @@ class Matrix:
 
 @dataclass(frozen=True)
 class Cache:
-    """One layer's keys and values, indexed by block first.
+    """Keys and values, indexed by layer and then by block. Kernels take one `layer` of it.
 
     Values are always finite. Attention gives a masked value a weight of zero, and 0 · NaN is NaN,
     so a stale NaN would reach whichever sequence took the block next. The cache write therefore
@@ -39,6 +39,9 @@ class Cache:
 
     keys: Tensor
     values: Tensor
+
+    def layer(self, index: int) -> "Cache":
+        return Cache(self.keys[index], self.values[index])
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ from pydantic import AfterValidator, Discriminator, Field, Tag
 T = TypeVar("T")
 
 
-def _encodable(text: str) -> str:
+def encodable(text: str) -> str:
     try:
         text.encode()
     except UnicodeEncodeError:
@@ -19,7 +19,7 @@ def _arity(value: Any) -> str:
     return "(many)" if isinstance(value, list) else "(one)"
 
 
-Text = Annotated[str, AfterValidator(_encodable)]
+Text = Annotated[str, AfterValidator(encodable)]
 TokenId = Annotated[int, Field(ge=0, lt=2**31)]
 Count = Annotated[int, Field(ge=0, lt=2**31)]
 

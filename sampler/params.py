@@ -4,24 +4,34 @@ from collections.abc import Mapping
 from dataclasses import dataclass, fields
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, field_validator, model_validator
+from pydantic import BeforeValidator, Field, field_validator, model_validator
 
 from .errors import RequestError
 from .fields import Count, OneOrMany, PerPrompt, TokenId, plain
 from .options import Options
 from .seeds import resolve_seed
+from .structured import Grammar, ResponseFormat, StructuredOutputs
 
+MAX_BEAM_WIDTH = 32
 MAX_CHOICES = 128
 MAX_LOGPROBS = 20
 MAX_STOPS = 256
 MAX_STOP_LENGTH = 1024
 
+CacheSalt = Annotated[str, Field(min_length=1, max_length=1024)]
 Choices = Annotated[int, Field(ge=1, le=MAX_CHOICES)]
 Fraction = Annotated[float, Field(ge=0, le=1)]
 Penalty = Annotated[float, Field(ge=-2, le=2)]
 Stop = Annotated[str, Field(min_length=1, max_length=MAX_STOP_LENGTH)]
 TokenIds = Annotated[list[TokenId], Field(fail_fast=True)]
 LogprobsMode = Literal["raw", "processed"]
+EarlyStopping = bool | Literal["never"]
+
+
+def _early_stopping(value: Any) -> Any:
+    if not isinstance(value, bool) and value != "never":
+        raise ValueError('must be false, true or "never"')
+    return value
 
 
 @dataclass(frozen=True, slots=True)
@@ -57,10 +67,15 @@ class Sampling:
     add_special_tokens: bool | None
     truncate_prompt_tokens: int | None
     cache_salt: str | None
+    beam_width: int
+    length_penalty: float
+    early_stopping: EarlyStopping
+    grammar: Grammar | None
 
     @property
     def candidates(self) -> int:
-        return self.best_of or self.n
+        """How many sequences run side by side."""
+        return max(self.best_of or self.n, self.beam_width)
 
     @property
     def ranked(self) -> bool:
@@ -69,13 +84,20 @@ class Sampling:
 
 
 _SHARED = {"n", "best_of", "logit_bias", "allowed_token_ids", "stop", "stop_token_ids"}
+_HARMLESS_TO_BEAMS: dict[str, list[Any]] = {
+    "temperature": [0, 1],
+    "min_p": [0],
+    "top_k": [0, -1],
+    "top_p": [1],
+    "top_p_decay": [1],
+}
 
 
 class SamplingParams(Options):
     """How to continue a prompt. docs/sampling.md defines each field.
 
-    None means absent. A scalar field other than `n` and `best_of` also takes one value for each
-    prompt, as a list, a NumPy array or a torch tensor.
+    None means absent. A scalar field also takes one value for each prompt, as a list, a NumPy
+    array or a torch tensor, unless it counts choices or beams.
     """
 
     n: Choices = 1
@@ -111,7 +133,15 @@ class SamplingParams(Options):
 
     add_special_tokens: PerPrompt[bool] | None = None
     truncate_prompt_tokens: PerPrompt[Annotated[int, Field(ge=-1)]] | None = None
-    cache_salt: PerPrompt[Annotated[str, Field(min_length=1, max_length=1024)]] | None = None
+    cache_salt: PerPrompt[CacheSalt] | None = None
+
+    beam_width: Annotated[int, Field(ge=1, le=MAX_BEAM_WIDTH)] | None = None
+    use_beam_search: bool | None = None
+    length_penalty: PerPrompt[Annotated[float, Field(ge=-10, le=10)]] = 1.0
+    early_stopping: PerPrompt[Annotated[EarlyStopping, BeforeValidator(_early_stopping)]] = False
+
+    structured_outputs: StructuredOutputs | None = None
+    response_format: ResponseFormat | None = None
 
     @field_validator("logit_bias", mode="before")
     @classmethod
@@ -133,12 +163,48 @@ class SamplingParams(Options):
             raise RequestError("best_of", f"is {self.best_of}, but must be at least n ({self.n})")
         if isinstance(self.stop, list) and len(self.stop) > MAX_STOPS:
             raise RequestError("stop", f"has {len(self.stop)} strings; the limit is {MAX_STOPS}")
+        self._check_beams()
+        if self.grammar is not None:
+            self._refuse_settings({"min_tokens": [0], "ignore_eos": [False]}, "structured output")
         return self
+
+    def _check_beams(self) -> None:
+        width = self.width
+        if self.use_beam_search is False and width > 1:
+            raise RequestError("use_beam_search", f"is false, but beam_width is {width}")
+        if width > MAX_BEAM_WIDTH:
+            raise RequestError("n", f"is the beam width here, and its limit is {MAX_BEAM_WIDTH}")
+        if 1 < width < self.n:
+            raise RequestError("n", f"is {self.n}, but must be at most beam_width ({width})")
+        if width > 1:
+            self._refuse_settings(_HARMLESS_TO_BEAMS | {"best_of": [1, self.n]}, "beam search")
+        elif self.beam_width is None and not self.use_beam_search:
+            self._refuse_settings({"length_penalty": [1], "early_stopping": [False]}, "sampling")
+
+    def _refuse_settings(self, harmless: Mapping[str, list[Any]], mode: str) -> None:
+        for name, allowed in harmless.items():
+            given = getattr(self, name)
+            for value in given if isinstance(given, list) else [given]:
+                if value is not None and value not in allowed:
+                    raise RequestError(name, f"cannot be {value} in {mode}")
+
+    @property
+    def width(self) -> int:
+        """The number of beams. 1 is ordinary sampling."""
+        return self.beam_width or (self.n if self.use_beam_search else 1)
+
+    @property
+    def grammar(self) -> Grammar | None:
+        asked = self.response_format.grammar() if self.response_format else None
+        if asked and self.structured_outputs:
+            raise RequestError("structured_outputs", "does not go with response_format; send one")
+        return self.structured_outputs.as_grammar() if self.structured_outputs else asked
 
     def per_prompt(self, prompts: int) -> list[Sampling]:
         """Each prompt's own settings. Every call draws new seeds for prompts that have none."""
         columns = {field.name: self._column(field.name, prompts) for field in fields(Sampling)}
         columns["seed"] = [resolve_seed(seed) for seed in columns["seed"]]
+        columns["beam_width"] = [self.width] * prompts
         return [Sampling(*row) for row in zip(*columns.values(), strict=True)]
 
     def _column(self, name: str, prompts: int) -> list[Any]:

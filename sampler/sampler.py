@@ -14,9 +14,11 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from ..kernels.ops import NO_SLOT, NO_TOKEN, History, Ints, Ops, Readings, Rows, Settings
-from .params import MAX_LOGPROBS, Sampling
+from .params import Sampling
 from .reading import Reading
 from .settings import DTYPES, bias_row, marks_row, slot_settings
+
+MAX_TOP = 128  # likeliest tokens in a reading; beam search needs more than the API's 20
 
 
 @dataclass(frozen=True)
@@ -60,7 +62,6 @@ class Sampler:
         slots: int,
         max_length: int,
         max_rows: int,
-        max_top: int = MAX_LOGPROBS,
     ) -> None:
         self._ops = ops
         self._vocabulary = vocabulary
@@ -82,7 +83,7 @@ class Sampler:
         self._edited = False
         self._rows = ops.zeros((4, max_rows + -max_rows % 4), torch.int32)
         self._mask = ops.zeros((max_rows, -(-vocabulary.size // 32)), torch.int32)
-        self._out = ops.zeros((max_rows, 2 * (1 + max_top) + 1), torch.int32)
+        self._out = ops.zeros((max_rows, 2 * (1 + MAX_TOP) + 1), torch.int32)
 
     def admit(
         self, slot: int, sampling: Sampling, tokens: Sequence[int], prompt_length: int
@@ -120,9 +121,9 @@ class Sampler:
         rows[0] = NO_SLOT
         leads = np.diff(slots, prepend=NO_SLOT) != 0
         rows[:3, : len(slots)] = slots, positions, np.minimum(settled, positions + 1) * leads
-        for row, mask in (masks or {}).items():
-            rows[3, row] = 1
-            self._upload(mask, self._mask[row])
+        if masks:
+            rows[3, list(masks)] = np.arange(1, len(masks) + 1)
+            self._upload(np.stack(list(masks.values())), self._mask[: len(masks)])
         self._upload(rows, self._rows)
         host = self._host
         return not (masks or (host.staged | host.marked | host.biased)[slots].any())

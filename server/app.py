@@ -2,7 +2,7 @@
 
 from fastapi import FastAPI
 
-from . import chat, completions, status, tokens
+from . import chat, completions, select, status, tokens
 from .errors import handle_errors
 from .guards import RequireKey
 from .service import Service
@@ -18,7 +18,7 @@ def create_app(service: Service, api_key: str | None) -> FastAPI:
         responses={"4XX": {"model": ErrorReply}, "5XX": {"model": ErrorReply}},
     )
     app.state.service = service
-    for routes in completions, chat, tokens, status:
+    for routes in completions, chat, select, tokens, status:
         app.include_router(routes.router)
     handle_errors(app)
     if api_key is not None:

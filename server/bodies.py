@@ -5,7 +5,8 @@ from typing import Annotated, Any, ClassVar, Self
 from pydantic import Discriminator, Field, Tag, model_validator
 
 from ..engine.intake import Prompt
-from ..engine.text.messages import Chat, Message
+from ..engine.text.messages import Chat, TextOrChat
+from ..engine.text.question import Question
 from ..sampler.errors import RequestError
 from ..sampler.fields import Count, Text
 from ..sampler.options import Options
@@ -67,14 +68,9 @@ class GenerationBody(SamplingParams, Addressed):
         "functions": [[]],
         "tool_choice": ["none", "auto"],
         "function_call": ["none", "auto"],
-        "response_format": [{"type": "text"}],
         "modalities": [["text"]],
         "reasoning_effort": ["none"],
         "verbosity": ["medium"],
-        "use_beam_search": [False],
-        "beam_width": [1],
-        "length_penalty": [1],
-        "early_stopping": [False],
         "bad_words": [[]],
         "priority": [0],
         **{
@@ -85,7 +81,6 @@ class GenerationBody(SamplingParams, Addressed):
                 "moderation",
                 "prediction",
                 "prompt_logprobs",
-                "structured_outputs",
                 "web_search_options",
             )
         },
@@ -115,9 +110,10 @@ class CompletionBody(GenerationBody):
 
     @model_validator(mode="after")
     def _bounded(self) -> Self:
-        if (count := len(self.prompts) * (self.best_of or self.n)) > MAX_CANDIDATES:
+        if (count := len(self.prompts) * max(self.best_of or self.n, self.width)) > MAX_CANDIDATES:
             problem = f"asks for {count} choices over all prompts; the limit is {MAX_CANDIDATES}"
-            raise RequestError("best_of" if self.best_of else "n", problem)
+            param = "beam_width" if self.width > self.n else "best_of" if self.best_of else "n"
+            raise RequestError(param, problem)
         return self
 
 
@@ -136,20 +132,12 @@ class ChatBody(GenerationBody, Chat):
         return self
 
 
-class TokenizeBody(Chat, Addressed):
+class SelectBody(Question, Addressed):
+    IGNORED = GenerationBody.IGNORED
+
+
+class TokenizeBody(TextOrChat, Addressed):
     """Either `prompt` or `messages`."""
-
-    prompt: Text | None = None
-    messages: list[Message] = Field(default=[], fail_fast=True)
-    add_special_tokens: bool | None = None  # true for a prompt; a template adds its own
-
-    @model_validator(mode="after")
-    def _one_source(self) -> Self:
-        if self.prompt is None and not self.messages:
-            raise RequestError("prompt", "is required, unless there are messages")
-        if self.prompt is not None and (extra := self.model_fields_set & set(Chat.model_fields)):
-            raise RequestError(min(extra), "does not go with prompt")
-        return self
 
 
 class DetokenizeBody(Addressed):

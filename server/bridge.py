@@ -49,7 +49,7 @@ class Bridge:
         inbox: Inbox = asyncio.Queue()
         for request in requests:
             self._open[request.id] = _Open(request, inbox, Stopwatch(arrived))
-            self._sequences += request.sampling.candidates
+            self._sequences += request.sequences
         try:
             self._writer.write(channel.frame(channel.Submit(requests)))
             yield _updates(inbox, len(requests))
@@ -85,12 +85,12 @@ class Bridge:
         for update in report.updates:
             if entry := self._open.get(update.request_id):
                 entry.inbox.put_nowait(update)
-                metrics.update(entry.stopwatch, update, entry.request.sampling.candidates)
+                metrics.update(entry.stopwatch, update, entry.request.sequences)
                 if update.last:
                     self._forget(update.request_id)
 
     def _forget(self, request_id: int) -> None:
-        self._sequences -= self._open.pop(request_id).request.sampling.candidates
+        self._sequences -= self._open.pop(request_id).request.sequences
 
 
 async def _updates(inbox: Inbox, unfinished: int) -> AsyncIterator[Update]:

@@ -87,6 +87,15 @@ def serve(
     threads: Annotated[
         int | None, _flag("THREADS", "Capacity", "For the CPU's kernels; one a core by default.")
     ] = None,
+    spec_method: Annotated[
+        str | None, _flag("SPEC_METHOD", "Speculation", "ngram guesses from the text so far.")
+    ] = None,
+    spec_model: Annotated[
+        str | None, _flag("SPEC_MODEL", "Speculation", "A small model with the same vocabulary.")
+    ] = None,
+    spec_tokens: Annotated[
+        int | None, _flag("SPEC_TOKENS", "Speculation", "The most guesses a step; 4 by default.")
+    ] = None,
 ) -> None:
     """Serve a model over HTTP."""
     given = dict(locals())

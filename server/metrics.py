@@ -42,6 +42,9 @@ class Metrics:
         self._generated = new(Counter, "generation_tokens", "Tokens drawn.")
         self._queries = new(Counter, "prefix_cache_queries", "Prompt tokens sought in the cache.")
         self._hits = new(Counter, "prefix_cache_hits", "Prompt tokens found in the cache.")
+        self._drafts = new(Counter, "spec_decode_num_drafts", "Runs of guesses checked.")
+        self._guesses = new(Counter, "spec_decode_num_draft_tokens", "Guesses checked.")
+        self._accepted = new(Counter, "spec_decode_num_accepted_tokens", "Guesses that were drawn.")
         self.refused = new(Counter, "request_refused", "Requests that met a full queue.")
         self.aborted = new(Counter, "request_aborted", "Prompts given up, as when a client left.")
         self._failed = new(Counter, "request_failed", "Prompts that failed while running.")
@@ -62,6 +65,9 @@ class Metrics:
         self._cache.set(stats.used_blocks / stats.blocks)
         self._preemptions.inc(stats.preemptions - self._last.preemptions)
         self._generated.inc(stats.generated_tokens - self._last.generated_tokens)
+        self._drafts.inc(stats.drafts - self._last.drafts)
+        self._guesses.inc(stats.guesses - self._last.guesses)
+        self._accepted.inc(stats.accepted_guesses - self._last.accepted_guesses)
         self._last = stats
 
     def scheduled(self, stopwatch: Stopwatch, prompt_tokens: int, cached_tokens: int) -> None:

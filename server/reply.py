@@ -1,21 +1,20 @@
-"""Send a reply, whole or as a stream, and free its work as soon as the client leaves."""
+"""Send a reply, whole or as a stream."""
 
-import asyncio
 import json
 import time
-import uuid
 from collections.abc import AsyncIterator, Callable, Sequence
 from typing import Protocol
 
 from fastapi import Response
 from starlette.concurrency import run_in_threadpool
-from starlette.types import Receive, Scope, Send
+from starlette.types import Send
 
-from ..engine.request import Completion, PromptLogprobs, Request, Update
+from ..engine.request import Completion, PromptLogprobs, Request, Update, Usage
 from .bodies import GenerationBody, StreamOptions
 from .errors import ApiError
+from .pending import Pending, prepared
 from .service import Service
-from .shapes import Choice, Envelope, UsageShape
+from .shapes import Choice, UsageShape, usage_shape
 
 _STREAM_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
@@ -49,50 +48,27 @@ class Format(Protocol):
 async def reply_to(
     body: GenerationBody, service: Service, prepare: Callable[[], Format]
 ) -> Response:
-    """Refuse what can be refused cheaply, and only then `prepare`, which tokenises, on a thread."""
     arrived = time.monotonic()
-    service.check_address(body)
-    service.bridge.check_room()
-    return Reply(service, body, await run_in_threadpool(prepare), arrived)
+    return Reply(service, body, await prepared(body, service, prepare), arrived)
 
 
-class Reply(Response):
+class Reply(Pending):
     def __init__(
         self, service: Service, body: GenerationBody, format_: Format, arrived: float
     ) -> None:
-        super().__init__()
-        self._bridge = service.bridge
+        super().__init__(service, requests := format_.requests, arrived)
         self._body = body
         self._format = format_
-        self._arrived = arrived
         self._options = body.stream_options or StreamOptions()
-        self._requests = requests = format_.requests
         self._places = {request.id: place for place, request in enumerate(requests)}
-        self._envelope = Envelope(
-            id=f"{format_.id_prefix}-{uuid.uuid4().hex}",
-            object=format_.object_name,
-            created=int(time.time()),
-            model=service.name,
-            system_fingerprint=service.fingerprint,
-        )
+        self._envelope = service.envelope(format_.id_prefix, format_.object_name)
         self._scores: dict[int, PromptLogprobs] = {}  # by the prompt's place
         self._begun: set[int] = set()  # choices, by index
         self._prompt_tokens = sum(len(request.prompt) for request in requests)
         self._completion_tokens = self._cached_tokens = 0
 
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        with self._bridge.submit(self._requests, self._arrived) as updates:
-            work = self._stream(updates, send) if self._body.stream else self._whole(updates)
-            working, leaving = asyncio.create_task(work), asyncio.create_task(_hang_up(receive))
-            try:
-                done, _ = await asyncio.wait(
-                    [working, leaving], return_when=asyncio.FIRST_COMPLETED
-                )
-            finally:
-                working.cancel()
-                leaving.cancel()
-        if working in done and (response := working.result()) is not None:
-            await response(scope, receive, send)
+    async def answer(self, updates: AsyncIterator[Update], send: Send) -> Response | None:
+        return await (self._stream(updates, send) if self._body.stream else self._whole(updates))
 
     async def _whole(self, updates: AsyncIterator[Update]) -> Response:
         finished = [update async for update in updates]
@@ -149,18 +125,8 @@ class Reply(Response):
         return choices
 
     def _usage(self) -> UsageShape:
-        return {
-            "prompt_tokens": self._prompt_tokens,
-            "completion_tokens": self._completion_tokens,
-            "total_tokens": self._prompt_tokens + self._completion_tokens,
-            "prompt_tokens_details": {"cached_tokens": self._cached_tokens},
-        }
+        return usage_shape(Usage(self._prompt_tokens, self._completion_tokens, self._cached_tokens))
 
 
 def _event(data: object) -> bytes:
     return f"data: {_encode(data)}\n\n".encode()
-
-
-async def _hang_up(receive: Receive) -> None:
-    while (await receive())["type"] != "http.disconnect":
-        pass

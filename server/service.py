@@ -1,6 +1,7 @@
 """What the routes share: the model's identity, its intake and the bridge to its engine."""
 
 import time
+import uuid
 from dataclasses import dataclass, field
 from typing import Annotated
 
@@ -11,6 +12,7 @@ from .bodies import Addressed
 from .bridge import Bridge
 from .errors import ApiError
 from .metrics import Metrics
+from .shapes import Envelope
 
 
 @dataclass(frozen=True)
@@ -21,6 +23,15 @@ class Service:
     bridge: Bridge
     metrics: Metrics
     started: int = field(default_factory=lambda: int(time.time()))
+
+    def envelope(self, id_prefix: str, object_name: str) -> Envelope:
+        return Envelope(
+            id=f"{id_prefix}-{uuid.uuid4().hex}",
+            object=object_name,
+            created=int(time.time()),
+            model=self.name,
+            system_fingerprint=self.fingerprint,
+        )
 
     def check_name(self, name: str) -> None:
         if name != self.name:

@@ -4,7 +4,7 @@ from typing import Literal, NotRequired
 
 from typing_extensions import TypedDict  # pydantic needs this one before Python 3.12
 
-from ..engine.request import FinishReason
+from ..engine.request import FinishReason, Usage
 
 
 class Error(TypedDict):
@@ -27,6 +27,15 @@ class UsageShape(TypedDict):
     completion_tokens: int
     total_tokens: int
     prompt_tokens_details: PromptDetails
+
+
+def usage_shape(usage: Usage) -> UsageShape:
+    return {
+        "prompt_tokens": usage.prompt_tokens,
+        "completion_tokens": usage.completion_tokens,
+        "total_tokens": usage.prompt_tokens + usage.completion_tokens,
+        "prompt_tokens_details": {"cached_tokens": usage.cached_tokens},
+    }
 
 
 class Choice(TypedDict):
@@ -91,6 +100,19 @@ class ChatChoice(Choice):
 
 class ChatReply(Envelope):
     choices: list[ChatChoice]
+    usage: UsageShape
+
+
+class ScoreShape(TypedDict):
+    score: float
+    token_ids: list[int]
+    token_logprobs: list[float]
+
+
+class SelectReply(Envelope):
+    index: int
+    text: str
+    scores: list[ScoreShape]
     usage: UsageShape
 
 

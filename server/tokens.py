@@ -15,10 +15,7 @@ def tokenize(body: TokenizeBody, service: TheService) -> Tokens:
     """The ids that a prompt or a conversation would be given."""
     service.check_address(body)
     intake = service.intake
-    if body.prompt is not None:
-        tokens = intake.encode("prompt", body.prompt, body.add_special_tokens is not False)
-    else:
-        tokens = intake.encode("messages", intake.render(body), bool(body.add_special_tokens))
+    tokens = intake.encode(*intake.text_of(body), body.special_tokens)
     return {"tokens": tokens, "count": len(tokens), "max_model_len": intake.max_model_len}
 
 

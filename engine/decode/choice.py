@@ -1,6 +1,8 @@
 """One choice of a reply: its tokens, logprobs and text, and the rules that end it."""
 
+import copy
 from collections.abc import Collection
+from typing import Self
 
 from ...sampler.reading import Reading
 from ..request import Completion, FinishReason, Request
@@ -10,7 +12,11 @@ from ..text.tokenizer import Tokenizer
 
 class Choice:
     def __init__(
-        self, request: Request, seed: int, tokenizer: Tokenizer | None, eos_ids: Collection[int]
+        self,
+        request: Request,
+        seed: int | None,
+        tokenizer: Tokenizer | None,
+        eos_ids: Collection[int],
     ) -> None:
         self.seed = seed
         self.readings: list[Reading] = []
@@ -23,6 +29,12 @@ class Choice:
         self._stream = TextStream(sampling.stop, sampling.include_stop_str_in_output)
         self._offsets: list[int] = []
         self._reported_tokens = self._reported_text = 0
+
+    def fork(self) -> Self:
+        twin = copy.copy(self)
+        twin.readings, twin._offsets = self.readings.copy(), self._offsets.copy()
+        twin._stream = self._stream.fork()
+        return twin
 
     def append(self, reading: Reading) -> None:
         token, sampling = reading.token, self._sampling

@@ -1,25 +1,68 @@
-"""What the step loop asks of a task."""
+"""What the step loop asks of a task, and what it lends to one."""
 
-from typing import Protocol
+from abc import ABC, abstractmethod
+from collections.abc import Collection, Iterable
+from dataclasses import dataclass
 
+from ...sampler.grammar import Grammars
 from ...sampler.params import Sampling
-from ...sampler.reading import Reading
-from ..request import Request, Update
+from ...sampler.reading import FAILURES, Reading
+from ..request import Failure, Request, Update
 from ..schedule.sequence import Sequence
+from ..text.tokenizer import Tokenizer
+from .guide import Guide
+from .speculation import Speculator
 
 
-class Task(Protocol):
+@dataclass(frozen=True)
+class Toolkit:
+    tokenizer: Tokenizer | None
+    eos_ids: Collection[int]
+    grammars: Grammars | None
+    speculator: Speculator | None
+
+    def guide(self, sampling: Sampling) -> Guide | None:
+        """At the start of the request's grammar, if it has one."""
+        if sampling.grammar is None:
+            return None
+        assert self.grammars is not None
+        return Guide.start(self.grammars, sampling.grammar)
+
+
+class TaskFailed(Exception):
+    def __init__(self, failure: Failure) -> None:
+        self.failure = failure
+
+
+def failure_of(reading: Reading, guide: Guide | None = None, guesses: int = 0) -> TaskFailed:
+    """For a reading with no token, which came after that many guesses."""
+    message, param = FAILURES[reading.token]
+    if guide is not None and param is not None:
+        message, param = guide.dead_end(guesses), guide.grammar.param
+    return TaskFailed(Failure(message, param))
+
+
+class Task(ABC):
+    """Owns one request's sequences."""
+
     request: Request
-
-    @property
-    def sequences(self) -> list[Sequence]:
-        """Those to run, in order."""
+    sequences: list[Sequence]  # those that it starts with, in order
 
     def sampling(self, sequence: Sequence) -> Sampling:
         """The settings for a sequence's slot."""
+        return self.request.sampling
 
-    def advance(self, sequence: Sequence, readings: list[Reading]) -> None:
-        """Take in the readings of a span. Extend the sequence, or mark it finished."""
+    def guide(self, sequence: Sequence) -> Guide | None:
+        """Where the masks for a sequence's next draws come from."""
+        return None
 
+    @abstractmethod
+    def advance(self, sequence: Sequence, readings: list[Reading]) -> Iterable[Sequence]:
+        """Take in the readings of a span, and extend the sequence. May raise TaskFailed.
+
+        Returns the sequences that it has started, paused, resumed or finished, in order.
+        """
+
+    @abstractmethod
     def update(self) -> Update | None:
         """What the request's sender should hear now, if anything."""

@@ -1,7 +1,7 @@
 """Decide how large the cache is. `max_model_len` never shrinks to fit: start-up refuses instead."""
 
 import contextlib
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import psutil
@@ -10,6 +10,8 @@ import torch
 from ...kernels.ops import BLOCK, StartupError
 from ..config import EngineConfig
 from ..schedule.blocks import blocks_for
+
+Steps = Sequence[Callable[[], None]]
 
 _GIB = 2**30
 _CPU_DEFAULT = 2 * _GIB  # unless one sequence needs more; its pages are touched only when used
@@ -28,15 +30,16 @@ def cache_blocks(
     device: torch.device,
     max_length: int,
     token_bytes: int,
-    largest_step: Callable[[], None],
+    largest_steps: Steps,
 ) -> int:
-    """Run the largest step once, and size the cache from what that leaves."""
+    """Run each model's largest step once, and size the cache from what that leaves."""
     useful = config.max_num_seqs * blocks_for(max_length)
     if device.type == "cuda":
-        spare = _spare_on_gpu(config.gpu_memory_utilization, largest_step)
+        spare = _spare_on_gpu(config.gpu_memory_utilization, largest_steps)
         remedy, wanted = "--gpu-memory-utilization", spare // (token_bytes * BLOCK)
     else:
-        largest_step()
+        for step in largest_steps:
+            step()
         spare, remedy = _spare_on_host(), "the machine's free memory"
         wanted = min(useful, min(_CPU_DEFAULT, spare // 2) // (token_bytes * BLOCK))
     fitting = max(0, spare // (token_bytes * BLOCK) - 1)  # one is the scratch block
@@ -60,16 +63,19 @@ def _spare_on_host() -> int:
     return spare
 
 
-def _spare_on_gpu(utilization: float, largest_step: Callable[[], None]) -> int:
-    torch.cuda.empty_cache()
-    before = torch.cuda.memory_reserved()
-    largest_step()
-    working = torch.cuda.memory_reserved() - before
+def _spare_on_gpu(utilization: float, largest_steps: Steps) -> int:
+    working = 0
+    for step in largest_steps:  # each model's graphs keep their own working memory
+        torch.cuda.empty_cache()
+        before = torch.cuda.memory_reserved()
+        step()
+        working += torch.cuda.memory_reserved() - before
     torch.cuda.empty_cache()
     held, (free, total) = torch.cuda.memory_reserved(), torch.cuda.mem_get_info()
     ours = held + min(total - free - held, _CUDA_CONTEXT)
+    graphs = _GRAPHS * len(largest_steps)
     # The quarter is for the fragments that steps of many sizes leave.
-    return min(int(total * utilization) - ours, free) - working * 5 // 4 - _GRAPHS
+    return min(int(total * utilization) - ours, free) - working * 5 // 4 - graphs
 
 
 def _too_long(max_length: int, fitting: int, remedy: str) -> StartupError:

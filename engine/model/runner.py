@@ -1,12 +1,13 @@
-"""Run steps on the device: `launch` queues one, and `collect` waits for its readings.
+"""Run steps on the device: `launch` and `read` queue one, and `collect` waits for its readings.
 
-A step has two parts. The *trunk* computes every span's hidden states. The *head* projects and
-samples the positions to be read, in slices, since a long prompt times the vocabulary is gigabytes.
+`launch` queues the *trunk*, which computes every span's hidden states. `read` queues the *head*,
+which projects and samples the positions to be read, in slices, since a long prompt times the
+vocabulary is gigabytes. Between the two, the host has the trunk's time to work out masks.
 """
 
 from array import array
 from collections import defaultdict
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass
 from functools import partial
 
@@ -14,11 +15,12 @@ import numpy as np
 import torch
 
 from ...kernels.ops import PENDING, SCRATCH_BLOCK, BatchFormat, Ints, Matrix, Spans
+from ...sampler.params import Sampling
 from ...sampler.reading import Reading
 from ...sampler.sampler import Fetched, Sampler, Vocabulary
 from ..schedule.blocks import blocks_for
 from ..schedule.padding import Ladder
-from ..schedule.sequence import Span
+from ..schedule.sequence import Sequence, Span, Step
 from .decoder import Decoder
 from .graphs import Graphs
 
@@ -30,6 +32,14 @@ class Capacity:
     sequences: int
     tokens: int  # in a step
     length: int  # of a sequence
+
+
+@dataclass(frozen=True)
+class Trunk:
+    spans: list[Span]
+    slots: Ints  # [spans]
+    counts: Ints  # [spans]
+    positions: Ints  # [rows]
 
 
 @dataclass(frozen=True)
@@ -65,8 +75,8 @@ class Runner:
         self, decoder: Decoder, vocabulary: Vocabulary, capacity: Capacity, ladder: Ladder | None
     ) -> None:
         """Without a ladder, steps are not padded. There is no cache until `allocate`."""
-        self._decoder, self._ops, self._ladder = decoder, decoder.ops, ladder
-        ops = decoder.ops
+        self.decoder, self._ops, self._ladder = decoder, decoder.ops, ladder
+        ops, self.capacity = decoder.ops, capacity
         self.overlaps = ops.device.type == "cuda"  # `launch` returns before the work is done
         self.graphs = Graphs()
         self._max_tokens = self._pad(capacity.tokens)
@@ -83,8 +93,9 @@ class Runner:
         self._ops.activate()
 
     def allocate(self, blocks: int) -> None:
-        count = SCRATCH_BLOCK + 1 + blocks
-        self._caches = [self._ops.new_cache(count) for _ in self._decoder.layers]
+        layers = len(self.decoder.layers)
+        self._cache = self._ops.new_cache(layers, SCRATCH_BLOCK + 1 + blocks)
+        self._caches = [self._cache.layer(index) for index in range(layers)]
 
     def warm_up(self) -> None:
         """Run a step of pure padding, which compiles the kernels. On a GPU it is the largest."""
@@ -107,28 +118,37 @@ class Runner:
         sizes = reversed(self._ladder.up_to(self._max_rows))
         return trunks + [self._head_call(size, plain) for size in sizes for plain in (False, True)]
 
-    def launch(self, spans: list[Span]) -> Launched:
-        gathered = _gather(spans)
+    def admit(self, sequence: Sequence, sampling: Sampling) -> None:
+        """Set up the slot that the scheduler has just given to a sequence."""
+        assert sequence.slot is not None
+        self.sampler.admit(sequence.slot, sampling, sequence.tokens, sequence.prompt_length)
+
+    def launch(self, step: Step) -> Trunk:
+        for source, target in step.copies:
+            self._ops.copy_block(self._cache, source, target)
+        gathered = _gather(step.spans)
         packed = self._format.pack(gathered, self._pad(len(gathered.tokens)))
         self._upload(packed.data, self._batch)
         has_whole = packed.has_whole or not self._format.can_lack_whole(packed.size)
         self.graphs.run(*self._trunk_call(packed.size, has_whole))
+        return Trunk(step.spans, gathered.slots, gathered.counts, packed.positions)
 
-        slots, positions = np.repeat(gathered.slots, gathered.counts), packed.positions
-        read_from = np.repeat([span.read_from for span in spans], gathered.counts)
-        rows = np.flatnonzero(positions >= read_from).astype(np.int32)
-        slices = [
-            self._read(part, slots[part], positions[part])
-            for part in (rows[i : i + self._max_rows] for i in range(0, len(rows), self._max_rows))
-        ]
+    def read(self, trunk: Trunk, masks: Mapping[Sequence, list[Ints]]) -> Launched:
+        """Call this before the next `launch`. A sequence's masks start at its first draw."""
+        spans, counts, positions = trunk.spans, trunk.counts, trunk.positions
+        slots = np.repeat(trunk.slots, counts)
+        settled = np.repeat([len(span.sequence.tokens) for span in spans], counts)
+        rows = np.flatnonzero(positions >= np.repeat([span.read_from for span in spans], counts))
+        masked, slices = _by_reading(spans, masks) if masks else {}, []
+        for start in range(0, len(rows), self._max_rows):
+            part = rows[start : start + self._max_rows]
+            own = {at - start: mask for at, mask in masked.items() if 0 <= at - start < len(part)}
+            self._upload(part.astype(np.int32), self._rows)
+            plain = self.sampler.load(slots[part], positions[part], settled[part], own)
+            self.graphs.run(*self._head_call(self._pad(len(part)), plain))
+            slices.append(self.sampler.fetch(slots[part]))
         done = torch.cuda.current_stream().record_event() if self.overlaps else None
         return Launched(spans, slices, done)
-
-    def _read(self, rows: Ints, slots: Ints, positions: Ints) -> Fetched:
-        self._upload(rows, self._rows)
-        plain = self.sampler.load(slots, positions, settled=positions + 1)
-        self.graphs.run(*self._head_call(self._pad(len(rows)), plain))
-        return self.sampler.fetch(slots)
 
     def _trunk_call(self, size: int, has_whole: bool) -> tuple[Hashable, Callable[[], None]]:
         return ("trunk", size, has_whole), partial(self._trunk, size, has_whole)
@@ -139,11 +159,11 @@ class Runner:
     def _trunk(self, size: int, has_whole: bool) -> None:
         batch = self._format.view(self._batch, size, has_whole)
         tokens = self._ops.exchange_tokens(self.sampler.history, batch)
-        self._hidden[:size].copy_(self._decoder.forward(tokens, batch, self._caches))
+        self._hidden[:size].copy_(self.decoder.forward(tokens, batch, self._caches))
 
     def _head(self, size: int, plain: bool) -> None:
         hidden = self._ops.take_rows(self._hidden, self._rows[:size])
-        self.sampler.run(self._decoder.logits(hidden), plain)
+        self.sampler.run(self.decoder.logits(hidden), plain)
 
     def _pad(self, rows: int) -> int:
         return self._ladder.pad(rows) if self._ladder else rows
@@ -161,8 +181,20 @@ def _gather(spans: list[Span]) -> Spans:
         counts.append(stop - start)
         tokens.extend(sequence.tokens[start:stop])
         if stop > len(sequence.tokens):
-            tokens.append(PENDING)
+            tokens.extend(sequence.tentative[: stop - len(sequence.tokens)] or [PENDING])
         blocks.extend(sequence.blocks[: blocks_for(stop)])
     return Spans(
         *(np.array(column, np.int32) for column in (slots, starts, counts, tokens, blocks))
     )
+
+
+def _by_reading(spans: list[Span], masks: Mapping[Sequence, list[Ints]]) -> dict[int, Ints]:
+    """Each mask, by its row's place among those that the step reads."""
+    placed: dict[int, Ints] = {}
+    end = 0
+    for sequence, _, read_from, stop in spans:
+        end += stop - read_from
+        if sequence in masks:
+            first = end - (stop - len(sequence.tokens) + 1)
+            placed.update(zip(range(first, end), masks[sequence], strict=False))
+    return placed

@@ -1,7 +1,9 @@
 """Build a text from tokens' bytes, ending it at a stop string."""
 
 import codecs
+import copy
 from collections.abc import Sequence
+from typing import Self
 
 
 class TextStream:
@@ -13,6 +15,11 @@ class TextStream:
         self._keep_stop = keep_stop
         self._closed = False
         self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
+
+    def fork(self) -> Self:
+        twin = copy.copy(self)
+        twin._decoder = copy.copy(self._decoder)
+        return twin
 
     def add(self, piece: bytes, may_stop: bool = True) -> bool:
         """Append a token. True if that completed a stop string, which closes the text."""

@@ -27,9 +27,9 @@ class Tokenizer:
         self._backend.no_padding()
         self._added = self._backend.get_added_tokens_decoder()
         self.special = frozenset(id_ for id_, token in self._added.items() if token.special)
-        self._pieces = self._all_pieces()
-        self.size = len(self._pieces)
-        self.longest_piece = max(map(len, self._pieces))
+        self.pieces = self._all_pieces()
+        self.size = len(self.pieces)
+        self.longest_piece = max(map(len, self.pieces))
 
     @classmethod
     def load(cls, folder: Path, config: Any) -> Self | None:
@@ -78,7 +78,7 @@ class Tokenizer:
         """A token's bytes. A model's vocabulary may run past the tokenizer's; those have none."""
         if token >= self.size or (skip_special_tokens and token in self.special):
             return b""
-        return self._pieces[token]
+        return self.pieces[token]
 
     def _all_pieces(self) -> list[bytes]:
         decoder = self._backend.decoder

@@ -70,11 +70,15 @@ class CpuOps:
     def pack_vector(self, weight: Tensor) -> Tensor:
         return weight.to(torch.float32, copy=True)
 
-    def new_cache(self, blocks: int) -> Cache:
+    def new_cache(self, layers: int, blocks: int) -> Cache:
         # Keys are transposed, so that a vector's lanes are keys; a value's lanes are its width.
-        keys = self.zeros((blocks, self._heads.kv, self._heads.width, BLOCK), torch.float32)
-        values = self.zeros((blocks, self._heads.kv, BLOCK, self._value_width), torch.float32)
-        return Cache(keys, values)
+        heads = layers, blocks, self._heads.kv
+        keys = self.zeros((*heads, self._heads.width, BLOCK), torch.float32)
+        return Cache(keys, self.zeros((*heads, BLOCK, self._value_width), torch.float32))
+
+    def copy_block(self, cache: Cache, source: int, target: int) -> None:
+        for layer in *cache.keys.numpy(), *cache.values.numpy():
+            layer[target] = layer[source]
 
     def embed(self, table: Matrix, tokens: Tensor) -> Tensor:
         if not self._deterministic:

@@ -76,8 +76,9 @@ def _adjust(
         for token in range(len(scores)):
             scores[token] += history.bias[slot, token]
     if rows.masked[row]:
+        mask = rows.mask[rows.masked[row] - 1]
         for token in range(len(scores)):
-            if not rows.mask[row, token // 32] >> (token % 32) & 1:
+            if not mask[token // 32] >> (token % 32) & 1:
                 scores[token] = _MASKED
     if settings.marked[slot]:
         _penalise(scores, settings, history, slot, rows.position[row] + 1)

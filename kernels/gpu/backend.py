@@ -90,10 +90,13 @@ class GpuOps:
     def pack_vector(self, weight: Tensor) -> Tensor:
         return weight.to(self.device)
 
-    def new_cache(self, blocks: int) -> Cache:
+    def new_cache(self, layers: int, blocks: int) -> Cache:
         width = self._heads.width
-        shape = 2, blocks * self._heads.kv * BLOCK, round_up(width, 16)
-        return Cache(*self.zeros(shape, self._dtype)[:, :, :width])
+        shape = 2, layers, blocks * self._heads.kv * BLOCK, round_up(width, 16)
+        return Cache(*self.zeros(shape, self._dtype)[..., :width])
+
+    def copy_block(self, cache: Cache, source: int, target: int) -> None:
+        layers.copy_block(cache, source, target, self._heads)
 
     def embed(self, table: Matrix, tokens: Tensor) -> Tensor:
         return layers.embed(table.data, tokens)

@@ -190,3 +190,25 @@ def rope_and_cache(
         num_warps=2,
         **EXACT,
     )
+
+
+@triton.jit(do_not_specialize=["source", "target"])
+def _copy_block(
+    keys: tl.tensor,
+    values: tl.tensor,
+    layer_stride: tl.int64,
+    source: tl.int64,
+    target: tl.int64,
+    SIZE: tl.constexpr,
+    PIECE: tl.constexpr,
+) -> None:
+    at = tl.program_id(1) * layer_stride + tl.program_id(0) * PIECE + tl.arange(0, PIECE)
+    tl.store(keys + target * SIZE + at, tl.load(keys + source * SIZE + at))
+    tl.store(values + target * SIZE + at, tl.load(values + source * SIZE + at))
+
+
+def copy_block(cache: Cache, source: int, target: int, heads: Heads) -> None:
+    size = heads.kv * constants.BLOCK * cache.keys.stride(1)  # a multiple of 64 · 16
+    _copy_block[size // _PIECE, len(cache.keys)](
+        cache.keys, cache.values, cache.keys.stride(0), source, target, size, _PIECE, **EXACT
+    )

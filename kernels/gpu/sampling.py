@@ -80,8 +80,9 @@ def _adjust(
     real = tokens < VOCABULARY
     if tl.load(settings.biased + slot) != 0:
         scores += tl.load(history.bias + slot * VOCABULARY + tokens, real, 0)
-    if tl.load(rows.masked + row) != 0:
-        words = tl.load(rows.mask + row * ((VOCABULARY + 31) // 32) + (tokens >> 5), real, 0)
+    mask = tl.load(rows.masked + row) - 1
+    if mask >= 0:
+        words = tl.load(rows.mask + mask * ((VOCABULARY + 31) // 32) + (tokens >> 5), real, 0)
         scores = tl.where((words >> (tokens & 31)) & 1 != 0, scores, MASKED)
     if tl.load(settings.marked + slot) != 0:
         marks = tl.load(history.marks + slot * VOCABULARY + tokens, real, 0)

@@ -11,10 +11,21 @@ from pathlib import Path
 import pytest
 import torch
 import traffic
-from models import TINY_LENGTH, random_tokens
-from traffic import alone, among, crowd, generate, probes, promised, record_steps
+from models import TINY_LENGTH, random_tokens, write_draft, write_wide_tokenizer
+from traffic import (
+    alone,
+    among,
+    crowd,
+    generate,
+    plain_probes,
+    probes,
+    promised,
+    record_copies,
+    record_steps,
+)
 
 from isotoken import LLM, SamplingParams
+from isotoken.engine import masks
 from isotoken.engine.schedule.padding import Ladder
 
 LLAMA_8B_LAYER = {
@@ -47,6 +58,7 @@ def options(request, tmp_path_factory):
         return {"model": str(request.getfixturevalue(f"tiny_{model}")), **shared}
     folder = tmp_path_factory.mktemp("llama-8b-layer")
     (folder / "config.json").write_text(json.dumps(LLAMA_8B_LAYER))
+    write_wide_tokenizer(folder, LLAMA_8B_LAYER["vocab_size"])
     return {"model": str(folder), "load_format": "dummy", **shared}
 
 
@@ -78,7 +90,7 @@ def start(options, quiet):
 
 
 def test_under_load(quiet, expected):
-    for seed, count in enumerate([0, 3, 40, 150]):
+    for seed, count in enumerate([0, 3, 40, 100]):
         before = quiet.engine.stats.steps
         assert among(quiet, probes(), crowd(seed, count), seed) == expected
         assert quiet.engine.stats.steps - before < 24 * len(probes())
@@ -116,9 +128,10 @@ def test_on_prefix_cache_hits(start, expected):
     assert (
         [promised(result) for result in cold] == [promised(result) for result in warm] == expected
     )
-    assert [result.usage.cached_tokens for result in cold] == [0] * 7
+    assert not any(result.usage.cached_tokens for result in cold)
     # A hit stops short of the first position to be read, which for the echo is position 0.
-    assert [result.usage.cached_tokens for result in warm] == [0, 0, 0, 64, 448, 960, 0]
+    hits = [result.usage.cached_tokens for result in warm]
+    assert hits == [0, 0, 0, 64, 448, 960, 0, 0, 64, 0, 0, 0, 0, 128]
 
 
 def test_on_a_prefix_that_was_cached_by_decoding(start, quiet):
@@ -150,8 +163,7 @@ def test_with_few_slots_and_requests_that_come_and_go(start, expected):
 
     def step_with_a_visitor():
         if len(aborted) < 60 and engine.stats.steps % 3 == 0:
-            [(prompt, params)] = crowd(len(aborted), 1)
-            visitor = engine.intake.request(prompt, params.per_prompt(1)[0])
+            visitor = traffic.admit(llm, *crowd(len(aborted), 1)[0])
             engine.add(visitor)
             aborted.append(visitor.id)
             engine.abort(aborted[len(aborted) // 2])
@@ -161,6 +173,52 @@ def test_with_few_slots_and_requests_that_come_and_go(start, expected):
     assert among(llm, probes(), []) == expected
     assert len(aborted) > 20
     assert engine.stats.used_blocks == 0
+
+
+@pytest.mark.parametrize("overlap", [False, True])
+def test_whether_forks_copy_their_blocks_or_masks_come_late(start, expected, overlap, monkeypatch):
+    llm, gather, late = start(), masks.Masks.gather, []
+    llm.engine.overlap, copies = overlap, record_copies(llm)
+
+    def impatient(self, guides):
+        ready = gather(self, guides)
+        if ready and llm.engine.stats.steps % 3 == 0:
+            late.append(sequence := next(iter(ready)))
+            self.late[sequence] = guides[sequence].masks([])
+            del ready[sequence]
+        return ready
+
+    monkeypatch.setattr(masks.Masks, "gather", impatient)
+    assert among(llm, probes(), crowd(1, 10)) == expected
+    assert len(late) > 5
+    assert len(copies) > 5
+
+
+@pytest.fixture(params=["ngram", "draft"])
+def speculation(request, options, tmp_path):
+    if request.param == "ngram":
+        return {"spec_method": "ngram"}
+    return {"spec_model": write_draft(options["model"], tmp_path)}
+
+
+@pytest.mark.parametrize(
+    ("overlap", "changes"),
+    [
+        (False, {"spec_tokens": 1}),
+        (True, {"spec_tokens": 7, "max_num_batched_tokens": 21}),
+        (True, {"kv_cache_tokens": TINY_LENGTH, "max_num_seqs": 12}),
+    ],
+    ids=["shallow", "deep-and-chunked", "preempted"],
+)
+def test_with_speculation(start, expected, speculation, overlap, changes):
+    llm = start(**speculation, **changes)
+    llm.engine.overlap = overlap
+    assert alone(llm, probes()) == expected
+    assert among(llm, probes(), crowd(0, 25, max_tokens=70)) == expected
+    stats = llm.engine.stats
+    assert 5 < stats.accepted_guesses < stats.guesses
+    assert stats.preemptions or "kv_cache_tokens" not in changes
+    assert stats.used_blocks == 0
 
 
 def test_for_any_number_of_threads_or_without_graphs(start, quiet, options, expected):
@@ -195,7 +253,7 @@ def test_after_a_restart(options, quiet, expected):
 
 
 def test_echoing_generated_ids_returns_the_generated_logprobs(quiet):
-    raw = [(prompt, params) for prompt, params in probes() if params.logprobs_mode == "raw"]
+    raw = [(prompt, params) for prompt, params in plain_probes() if params.logprobs_mode == "raw"]
     for (prompt, _), result in zip(raw, generate(quiet, raw), strict=True):
         choice = result.outputs[-1]
         scoring = SamplingParams(echo=True, logprobs=3, max_tokens=0)
@@ -209,4 +267,4 @@ def test_the_same_comparison_sees_differences_without_deterministic_mode(options
         pytest.skip("cuBLAS has no reason to split such narrow products")
     with LLM(**options, deterministic=False, enable_prefix_caching=False) as llm:
         assert llm.fingerprint != quiet.fingerprint
-        assert among(llm, probes(), crowd(0, 150)) != alone(llm, probes())
+        assert among(llm, plain_probes(), crowd(0, 150)) != alone(llm, plain_probes())

@@ -35,7 +35,10 @@ class Simulation:
         self.scheduler.remove(sequence)
 
     def step(self):
-        spans = self.scheduler.schedule().spans
+        step = self.scheduler.schedule()
+        spans = step.spans
+        for source, target in step.copies:
+            self.cells.update({(target, at): self.cells.get((source, at)) for at in range(BLOCK)})
         assert sum(span.stop - span.start for span in spans) <= self.budget
         assert len({span.sequence.slot for span in spans}) == len(spans) <= self.slots
         texts = [self.write(span) for span in spans]  # all writes come before any attention
@@ -43,16 +46,21 @@ class Simulation:
         if self.overlap:
             launched, self.in_flight = self.in_flight, launched
         for sequence, readings in launched:
-            for position, token in [] if sequence.finished else readings:
-                self.read[sequence].append(position)
-                if position == len(sequence.tokens) - 1:
-                    sequence.tokens.append(token)
-                if position == sequence.limit - 1:
-                    self.remove(sequence)
+            if readings and not sequence.finished:
+                self.digest(sequence, readings)
+
+    def digest(self, sequence, readings):
+        for position, token in readings:
+            self.read[sequence].append(position)
+            if position == len(sequence.tokens) - 1:
+                sequence.tokens.append(token)
+            if position == sequence.limit - 1:
+                self.remove(sequence)
 
     def write(self, span):
         sequence = span.sequence
-        text = [*sequence.tokens, self.last_draw.get(sequence.slot)][: span.stop]
+        unknown = sequence.tentative or [self.last_draw.get(sequence.slot)]
+        text = [*sequence.tokens, *unknown][: span.stop]
         assert len(text) == span.stop and SCRATCH_BLOCK not in sequence.blocks
         for position in range(span.start, span.stop):
             cell = sequence.blocks[position // BLOCK], position % BLOCK
@@ -61,7 +69,11 @@ class Simulation:
 
     def attend(self, span, text):
         sequence = span.sequence
-        for position in {span.stop - 1, *range(BLOCK - 1, span.stop, BLOCK)}:
+        for position in {
+            span.stop - 1,
+            max(span.start - 1, 0),
+            *range(BLOCK - 1, span.stop, BLOCK),
+        }:
             cell = sequence.blocks[position // BLOCK], position % BLOCK
             assert self.cells[cell] == (sequence.salt, text[: position + 1])
         readings = [(at, draw_after(text[: at + 1])) for at in range(span.read_from, span.stop)]
@@ -98,6 +110,72 @@ def test_every_position_is_read_once_from_its_own_prefix(blocks, slots, budget, 
         for _ in range(count):
             text.append(draw_after(text))
         assert (world.read[sequence], sequence.tokens) == (positions, text)
+    assert world.scheduler.pool.used == len(world.scheduler.running) == 0
+
+
+class Branching(Simulation):
+    """Families of sequences that wait for one another, and then guess, fork or end at random."""
+
+    def __init__(self, draw, *settings):
+        super().__init__(*settings)
+        self.draw, self.families, self.rounds = draw, {}, 0
+
+    def found(self, prompt):
+        sequence = self.add(prompt, 80)
+        sequence.runs_ahead, self.families[sequence] = False, {sequence: None}
+
+    def digest(self, sequence, readings):
+        drawn = []
+        for _, token in readings:
+            assert token == draw_after(sequence.tokens + drawn)
+            drawn.append(token)
+            if drawn != sequence.tentative[: len(drawn)]:
+                break
+        family, sequence.paused = self.families[sequence], True
+        family[sequence] = drawn
+        self.scheduler.update(sequence)
+        if all(family.values()):
+            self.rounds += 1
+            for member in list(family):
+                self.go_on(member, family)
+
+    def go_on(self, sequence, family):
+        draw, drawn, known = self.draw, family.pop(sequence), len(sequence.tokens)
+        if known + len(drawn) >= sequence.limit or (family and draw.random() < 0.2):
+            return self.remove(sequence)
+        heirs = [sequence]
+        if len(family) < 4 and draw.random() < 0.4:
+            heirs.append(Sequence([*sequence.tokens, 7], known, sequence.limit, runs_ahead=False))
+            sequence.share_with(heirs[1], known)
+        sequence.settle(drawn)
+        for heir in heirs:
+            heir.paused, heir.tentative = False, draw.choices([0, 1, 2], k=draw.randrange(4))
+            family[heir], self.families[heir] = None, family
+            self.scheduler.update(heir)
+        return None
+
+
+@settings(max_examples=60)
+@given(
+    blocks=st.integers(4, 30),
+    slots=st.integers(1, 12),
+    budget=st.sampled_from([20, 64, 500]),
+    overlap=st.booleans(),
+    seed=st.integers(0, 2**32),
+)
+def test_forks_and_guesses_see_their_own_prefix_and_never_deadlock(
+    blocks, slots, budget, overlap, seed
+):
+    draw = random.Random(seed)
+    world = Branching(draw, blocks, slots, budget, overlap)
+    for _ in range(3):
+        world.found([0] * draw.choice([0, 64]) + draw.choices([0, 1], k=draw.randint(1, 70)))
+    for _ in range(30000):
+        if not any(world.families.values()):
+            break
+        world.step()
+    assert all(sequence.finished for sequence in world.families)
+    assert world.rounds > 60
     assert world.scheduler.pool.used == len(world.scheduler.running) == 0
 
 

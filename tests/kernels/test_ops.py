@@ -57,6 +57,16 @@ def test_attention_is_right_and_the_same_for_every_chunking(ops, dtype):
         assert same_bits(case.run(spans, padding=chunk % 7), whole), chunk
 
 
+def test_a_copied_block_is_equal_in_every_layer_and_the_rest_are_untouched(ops):
+    cache = ops.new_cache(layers=3, blocks=4)
+    parts = [part.unflatten(1, (4, -1)) for part in (cache.keys, cache.values)]
+    expected = [part.copy_(noise(0, *part.shape)).clone() for part in parts]
+    ops.copy_block(cache, source=3, target=1)
+    for part, wanted in zip(parts, expected, strict=True):
+        wanted[:, 1] = wanted[:, 3]
+        assert same_bits(part, wanted)
+
+
 @pytest.mark.parametrize("stale", [float("nan"), float("inf"), 3e38, 6e4])
 def test_what_a_block_held_before_cannot_reach_its_next_owner(ops, dtype, stale):
     case = AttentionCase(ops, dtype, length=200)

@@ -38,6 +38,12 @@ BAD = {
     "logprobs": [-1, 21, True],
     "logprobs_mode": ["logits"],
     "cache_salt": ["", 1],
+    "beam_width": [0, 33, 2.0, [2]],
+    "use_beam_search": [1, [True]],
+    "length_penalty": [11, NAN, 2.0],  # the last, since there are no beams
+    "early_stopping": ["always", 1, 0, True],
+    "structured_outputs": [{}, {"regex": "a", "choice": ["a"]}, {"choice": []}, {"json": ""}, "a"],
+    "response_format": [{}, {"type": "xml"}, {"type": "json_schema"}, {"json_schema": {}}],
     "sede": [1],
 }
 
@@ -63,7 +69,9 @@ def test_a_list_of_the_wrong_length_is_refused_by_name():
 
 
 def test_every_field_reaches_the_prompts_settings():
-    assert {field.name for field in fields(Sampling)} == set(SamplingParams.model_fields)
+    merged = {"use_beam_search", "structured_outputs", "response_format"}
+    reached = {field.name for field in fields(Sampling)} - {"grammar"}
+    assert reached == set(SamplingParams.model_fields) - merged
 
 
 @pytest.mark.parametrize("kind", [list, tuple, np.array, torch.tensor], ids=lambda f: f.__name__)

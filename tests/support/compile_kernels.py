@@ -43,7 +43,8 @@ def launch_everything(heads=Heads(query=6, kv=2, width=72), dtype=torch.bfloat16
     for tile in tiles[:3]:  # the reference, a narrow one and a swapped one
         tile(x, weight.data)
     ops.gate(ops.norm(x, ops.norm(x, None, gain, 1e-5), gain, 1e-5))
-    qkv, cache = ops.new_rows(16, 10 * heads.width), ops.new_cache(2)
+    qkv, cache = ops.new_rows(16, 10 * heads.width), ops.new_cache(1, 2).layer(0)
+    ops.copy_block(ops.new_cache(1, 2), 0, 1)
     choice = attention.candidates(heads, dtype)[0]
     ops.tiling = choice.tiling
     batch, norms = batch_of(ops, [(0, 16)], [1]), HeadNorms(gain, gain, 1e-6)

@@ -51,7 +51,7 @@ class AttentionCase:
         self.angles = torch.cat([turns.cos(), turns.sin()], dim=1).to(ops.device)
         gains = [ops.pack_vector((1 + noise(i, heads.width) / 4).to(dtype)) for i in (3, 4)]
         self.norms = HeadNorms(*gains, eps=0.1)
-        self.cache = ops.new_cache(max(TABLE) + 1)
+        self.cache = ops.new_cache(1, max(TABLE) + 1).layer(0)
 
     def run(self, spans, source=None, padding=0):
         rows = [row for start, count in spans for row in range(start, start + count)]

@@ -4,8 +4,11 @@
 ISOTOKEN_TEST_CUT_MODEL at a copy of that folder.
 """
 
+import itertools
 import json
 import random
+import shutil
+import string
 import sys
 
 import torch
@@ -56,6 +59,25 @@ def byte_level_tokenizer():
     )
     tokenizer.train_from_iterator([PROSE], trainer)
     return PreTrainedTokenizerFast(tokenizer_object=tokenizer, eos_token="</s>", pad_token="<pad>")
+
+
+def write_wide_tokenizer(folder, size):
+    """The byte-level tokenizer, with made-up words for the ids that it lacks."""
+    byte_level_tokenizer().save_pretrained(folder)
+    stored = json.loads((folder / "tokenizer.json").read_text())
+    vocabulary = stored["model"]["vocab"]
+    words = ("".join(word) for word in itertools.product(string.ascii_uppercase, repeat=4))
+    vocabulary.update(zip(words, range(len(vocabulary), size), strict=False))
+    (folder / "tokenizer.json").write_text(json.dumps(stored))
+
+
+def write_draft(model, folder):
+    """A model that often agrees with `model`, and often not: the same, with another RoPE."""
+    shutil.copytree(model, folder, dirs_exist_ok=True)
+    config = json.loads((folder / "config.json").read_text())
+    config["rope_parameters"] = {"rope_type": "default", "rope_theta": 13000.0}
+    (folder / "config.json").write_text(json.dumps(config))
+    return str(folder)
 
 
 def sentencepiece_tokenizer():

@@ -3,9 +3,10 @@
 import random
 import struct
 
-from models import random_tokens
+from models import PROSE, random_tokens
 
-from isotoken import SamplingParams
+from isotoken import SamplingParams, Selection
+from isotoken.engine.text.question import Question
 
 SETTINGS = [
     {"temperature": 0},
@@ -18,7 +19,32 @@ SETTINGS = [
 ]
 
 
-def probes():
+SCHEMA = {
+    "type": "object",
+    "properties": {
+        "flags": {"type": "array", "items": {"type": "boolean"}, "minItems": 4, "maxItems": 6},
+        "name": {"type": "string", "maxLength": 5},
+    },
+    "required": ["flags", "name"],
+    "additionalProperties": False,
+}
+# Beams and grammars, alone and together. The small alphabets make texts repeat, for n-gram lookup.
+FEATURES = [
+    {"beam_width": 3, "n": 2, "repetition_penalty": 1.2, "frequency_penalty": 0.3, "echo": True},
+    {"beam_width": 2, "structured_outputs": {"json": SCHEMA}, "logprobs_mode": "processed"},
+    {"structured_outputs": {"json": SCHEMA}, "n": 2, "presence_penalty": 0.4, "echo": True},
+    {"structured_outputs": {"regex": "(xq|zz)+"}, "top_p": 0.99, "top_p_decay": 0.99},
+    {"allowed_token_ids": [5, 6], "temperature": 0.4, "frequency_penalty": 0.02},
+]
+METHODS = "token_length_normalized", "unconditional_likelihood_normalized"
+
+
+def question(length, method):
+    choices = [" tea", " the old stone bridge", " tea for two", "s" * 70]
+    return (PROSE * 9)[:length], {"choices": choices, "method": method}
+
+
+def plain_probes():
     """Prompts that end at and around the borders of blocks and segments, or grow across them."""
     lengths = [1, 63, 64, 65, 500, 1010, 130]
     return [
@@ -30,13 +56,29 @@ def probes():
     ]
 
 
+def probes():
+    """Every kind of request. A dict in place of the settings makes it a select."""
+    featured = [
+        (
+            random_tokens(10 + index, length),
+            SamplingParams(seed=index, max_tokens=24, logprobs=3, **settings),
+        )
+        for index, (length, settings) in enumerate(zip([55, 120, 60, 3, 50], FEATURES, strict=True))
+    ]
+    return [*plain_probes(), *featured, question(20, METHODS[0]), question(300, METHODS[1])]
+
+
 def crowd(seed, count, longest=150, max_tokens=30):
-    """Other people's requests, unseeded and with all kinds of settings."""
+    """Other people's requests, unseeded and of all kinds."""
     draw = random.Random(seed)
     return [
-        (
+        question(draw.randint(5, longest), draw.choice(METHODS))
+        if draw.random() < 0.1
+        else (
             random_tokens(draw.random(), draw.randint(1, longest)),
-            SamplingParams(max_tokens=draw.randint(9, max_tokens), **draw.choice(SETTINGS)),
+            SamplingParams(
+                max_tokens=draw.randint(9, max_tokens), **draw.choice(SETTINGS * 2 + FEATURES)
+            ),
         )
         for _ in range(count)
     ]
@@ -52,6 +94,9 @@ def _bits(value):
 
 def promised(result):
     """All of a reply that the promise covers, with floats as their bits."""
+    if isinstance(result, Selection):
+        scores = [[each.score, each.token_ids, each.token_logprobs] for each in result.scores]
+        return _bits([result.index, scores, result.usage.prompt_tokens])
     choices = [
         [c.token_ids, c.text, c.finish_reason, c.seed, c.token_logprobs, c.top_logprobs]
         for c in result.outputs
@@ -60,8 +105,22 @@ def promised(result):
     return _bits([choices, prompt, result.usage.prompt_tokens, result.usage.completion_tokens])
 
 
+def admit(llm, prompt, params):
+    intake = llm.engine.intake
+    if isinstance(params, dict):
+        return intake.select_request(Question(prompt=prompt, **params))
+    return intake.request(prompt, params.per_prompt(1)[0])
+
+
 def generate(llm, requests):
-    return llm.generate([prompt for prompt, _ in requests], [params for _, params in requests])
+    """Like `llm.generate`, but selects may run among the rest."""
+    admitted = [admit(llm, *request) for request in requests]
+    updates = llm._run(admitted)
+    assert not [update.failure for update in updates if update.failure]
+    return [
+        update.selection or llm._result(prompt, request, update)
+        for (prompt, _), request, update in zip(requests, admitted, updates, strict=True)
+    ]
 
 
 def alone(llm, requests):
@@ -81,9 +140,22 @@ def record_steps(llm):
     runner, counts = llm.engine.runner, []
     launch = runner.launch
 
-    def counting(spans):
-        counts.append(sum(span.stop - span.start for span in spans))
-        return launch(spans)
+    def counting(step):
+        counts.append(sum(span.stop - span.start for span in step.spans))
+        return launch(step)
 
     runner.launch = counting
     return counts
+
+
+def record_copies(llm):
+    """From now on, the returned list gains each block that is copied for a fork."""
+    runner, copies = llm.engine.runner, []
+    launch = runner.launch
+
+    def noting(step):
+        copies.extend(step.copies)
+        return launch(step)
+
+    runner.launch = noting
+    return copies

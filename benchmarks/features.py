@@ -1,0 +1,116 @@
+"""What beams, grammars and guesses cost on a GPU, on random weights at a real shape."""
+
+import statistics
+import tempfile
+import time
+from collections.abc import Callable
+from typing import Any
+
+import typer
+
+from isotoken import LLM, SamplingParams
+
+from .engine import card
+from .text import write_model
+from .traffic import sized
+
+WIDTH, GUESSES, PROMPT, OUTPUT = 4, 4, 128, 128
+# It cannot be completed within a reply, and its masks change every few tokens.
+RECORDS = {
+    "type": "array",
+    "minItems": 100,
+    "items": {
+        "type": "object",
+        "properties": {
+            "name": {"type": "string", "maxLength": 40},
+            "age": {"type": "integer", "minimum": 0, "maximum": 120},
+            "role": {"enum": ["owner", "member", "guest"]},
+            "active": {"type": "boolean"},
+        },
+        "required": ["name", "age", "role", "active"],
+        "additionalProperties": False,
+    },
+}
+
+
+def start(model: str, **options: Any) -> LLM:
+    with tempfile.TemporaryDirectory() as folder:
+        guessing = {"spec_method": "ngram", "spec_tokens": GUESSES}
+        return LLM(write_model(folder, model), load_format="dummy", **guessing, **options)
+
+
+def prompts(count: int, length: int) -> list[list[int]]:
+    return [ids for ids, _ in sized([(length, 1)] * count, {})]
+
+
+def median_seconds(run: Callable[[], object], runs: int) -> float:
+    times = []
+    for _ in range(runs):
+        began = time.perf_counter()
+        run()
+        times.append(time.perf_counter() - began)
+    return statistics.median(times)
+
+
+def generating(llm: LLM, count: int, length: int, **fields: Any) -> Callable[[], None]:
+    def run() -> None:
+        results = llm.generate(prompts(count, length), SamplingParams(**fields))
+        assert {result.usage.completion_tokens for result in results} == {fields["max_tokens"]}
+
+    return run
+
+
+def beams(llm: LLM, runs: int) -> float:
+    fields = {"beam_width": WIDTH, "max_tokens": OUTPUT, "ignore_eos": True}
+    return median_seconds(generating(llm, 1, PROMPT, **fields), runs)
+
+
+def transformers_beams(model: str, runs: int) -> float:
+    from . import baseline  # slow to import
+
+    built = baseline.build_model(model)
+
+    def search(tokens: int = OUTPUT) -> None:
+        baseline.generate(built, prompts(1, PROMPT), tokens, num_beams=WIDTH, do_sample=False)
+
+    search(tokens=4)
+    return median_seconds(search, runs)
+
+
+def report_json(llm: LLM, runs: int) -> None:
+    speculator, llm.engine.speculator = llm.engine.speculator, None  # it would guess the keys
+    free, constrained = (
+        median_seconds(generating(llm, 32, PROMPT, temperature=0.8, max_tokens=256, **more), runs)
+        for more in ({"ignore_eos": True}, {"structured_outputs": {"json": RECORDS}})
+    )
+    llm.engine.speculator = speculator
+    print(f"32 requests: {free:.3f} s free, {constrained:.3f} s as JSON: {constrained / free:.3f}")
+
+
+def report_guesses(llm: LLM, runs: int) -> None:
+    """Random tokens never repeat, and get no guess. A forced token gets every guess right."""
+    step_ms = []
+    for bias, tokens in (0.1, OUTPUT), (100, OUTPUT * (1 + GUESSES)):
+        fields = {"logit_bias": {500: bias}, "max_tokens": tokens, "ignore_eos": True}
+        before = llm.engine.stats
+        seconds = median_seconds(generating(llm, 1, PROMPT, **fields), runs)
+        steps = llm.engine.stats.steps - before.steps
+        step_ms.append(1000 * seconds * runs / steps)
+        each = (llm.engine.stats.guesses - before.guesses) / steps
+        print(f"a step with {each:.2f} guesses: {step_ms[-1]:.3f} ms")
+    print(f"checking guesses costs {step_ms[1] / step_ms[0]:.3f} plain steps")
+
+
+def main(model: str = "llama-8b", runs: int = 3) -> None:
+    print(f"{model} on {card()}")
+    with start(model) as llm:
+        report_json(llm, runs)
+        report_guesses(llm, runs)
+        ours = beams(llm, runs)
+    print(f"{WIDTH} beams: {ours:.3f} s", flush=True)
+    theirs = transformers_beams(model, runs)
+    print(f"transformers takes {theirs:.3f} s, {theirs / ours:.2f} times as long")
+
+
+if __name__ == "__main__":
+    typer.run(main)

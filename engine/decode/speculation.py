@@ -1,0 +1,96 @@
+"""Speculation: decide which sequences get guesses, and how many.
+
+Guesses are a sequence's tentative tokens. One is accepted only if it equals the token drawn at its
+position, so nothing here can change a reply.
+"""
+
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Protocol
+
+from ...sampler.params import Sampling
+from ..schedule.sequence import Sequence, common_length
+
+# A step takes about as long as this many rows more than it has, since it reads every weight once.
+_FIXED_ROWS = {"cuda": 128, "cpu": 4}
+_DEAREST = 0.75  # a guess that is likelier than this is always made
+
+
+class Drafter(Protocol):
+    cost: float  # of making one guess, in steps of the served model
+
+    def add(self, sequence: Sequence, sampling: Sampling) -> None: ...
+
+    def remove(self, sequence: Sequence) -> None: ...
+
+    def can_guess(self, sequence: Sequence) -> bool:
+        """A cheap forecast, for a sequence whose newest token is not known yet."""
+
+    def guess(self, wanted: Mapping[Sequence, int]) -> dict[Sequence, list[int]]:
+        """At most that many tokens to follow each sequence."""
+
+    def reset(self) -> None: ...
+
+
+@dataclass(slots=True)
+class Record:
+    """How a sequence's guesses have fared lately. It fades, so guessing is tried again."""
+
+    right: float = 0.0
+    wrong: float = 0.0
+
+    def note(self, guessed: int, accepted: int) -> None:
+        fade = 0.9 if guessed else 0.98
+        self.right = self.right * fade + accepted
+        self.wrong = self.wrong * fade + (accepted < guessed)
+
+    def worth(self, price: float, most: int) -> int:
+        """How many guesses pay, if each costs `price` tokens. One counts if all before it do."""
+        chance, count = (self.right + 1.6) / (self.right + self.wrong + 2), 0
+        while count < most and chance ** (count + 1) > price:
+            count += 1
+        return count
+
+
+class Speculator:
+    def __init__(self, drafter: Drafter, most: int, device: str) -> None:
+        self.totals: Counter[str] = Counter()
+        self._drafter, self._most, self._fixed_rows = drafter, most, _FIXED_ROWS[device]
+        self._records: dict[Sequence, Record] = {}
+        self._due: dict[Sequence, None] = {}  # have gained tokens since `guess` last ran
+
+    def add(self, sequence: Sequence, sampling: Sampling) -> None:
+        self._records[sequence] = Record()
+        self._drafter.add(sequence, sampling)
+
+    def remove(self, sequence: Sequence) -> None:
+        if self._records.pop(sequence, None):
+            self._due.pop(sequence, None)
+            self._drafter.remove(sequence)
+
+    def reset(self) -> None:
+        self._records, self._due = {}, {}
+        self._drafter.reset()
+
+    def record(self, sequence: Sequence, guesses: list[int], drawn: list[int]) -> None:
+        accepted = common_length(guesses, drawn)
+        self._records[sequence].note(len(guesses), accepted)
+        self._due[sequence] = None
+        if guesses:
+            self.totals.update(drafts=1, guesses=len(guesses), accepted_guesses=accepted)
+
+    def guess(self, running: int) -> None:
+        """Give guesses to the sequences for which they should pay, among that many running."""
+        price = min(running / (running + self._fixed_rows) + self._drafter.cost, _DEAREST)
+        due, self._due, wanted = self._due, {}, {}
+        for sequence in due:
+            room = min(self._most, sequence.limit - len(sequence.tokens))
+            count = 0 if sequence.paused else self._records[sequence].worth(price, room)
+            # Guesses follow a token that the host has seen, so they cost a sequence its lead.
+            sequence.runs_ahead = not (count and self._drafter.can_guess(sequence))
+            if not (sequence.runs_ahead or sequence.drawing):
+                wanted[sequence] = count
+        if wanted:
+            for sequence, guesses in self._drafter.guess(wanted).items():
+                sequence.tentative = guesses

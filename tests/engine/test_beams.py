@@ -1,0 +1,174 @@
+"""Beam search against transformers, and with penalties against a search that has no cache."""
+
+import re
+
+import pytest
+import torch
+from models import random_tokens, write_tiny
+from traffic import record_steps
+from transformers import AutoModelForCausalLM
+
+from isotoken import LLM, RequestError, SamplingParams
+
+EOS = [2, *range(40, 75)]  # so many that beams finish at all lengths
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    changes = {"vocab_size": 330, "eos_token_id": EOS}
+    return write_tiny(tmp_path_factory.mktemp("beams"), "llama", torch.float32, **changes)
+
+
+@pytest.fixture(scope="module")
+def llm(folder, device):
+    with LLM(folder, device=device, kv_cache_tokens=8192, max_num_seqs=32) as llm:
+        yield llm
+
+
+@pytest.fixture(scope="module")
+def model(folder):
+    return AutoModelForCausalLM.from_pretrained(folder, use_kernels=False)
+
+
+def beams(llm, prompt, **fields):
+    return llm.generate([prompt], SamplingParams(**fields))[0].outputs
+
+
+def transformers_beams(model, prompt, width, max_tokens, **options):
+    options |= {"num_beams": width, "num_return_sequences": width, "max_new_tokens": max_tokens}
+    rows = model.generate(torch.tensor([prompt]), pad_token_id=2, **options)[:, len(prompt) :]
+    ends = [next((i for i, t in enumerate(row) if t in EOS), len(row)) for row in rows.tolist()]
+    return [row[: end + 1].tolist() for row, end in zip(rows, ends, strict=True)]
+
+
+def test_it_returns_transformers_beams(llm, model):
+    seen = set()
+    for length_penalty in -1.0, 0.0, 1.0, 2.5:
+        for early_stopping in False, True, "never":
+            options = {"length_penalty": length_penalty, "early_stopping": early_stopping}
+            found = []
+            for seed, width in enumerate([2, 3, 5]):
+                prompt = random_tokens(seed, 55)
+                ours = beams(llm, prompt, n=width, use_beam_search=True, max_tokens=30, **options)
+                found.append([output.token_ids for output in ours])
+                assert found[-1] == transformers_beams(model, prompt, width, 30, **options)
+            seen.add(str(found))
+    assert len(seen) >= 5  # the options mattered
+
+
+def test_the_widest_search_returns_transformers_beams(llm, model):
+    ours = beams(llm, [9, 8, 7], n=32, beam_width=32, max_tokens=8)
+    assert [output.token_ids for output in ours] == transformers_beams(model, [9, 8, 7], 32, 8)
+    assert {output.seed for output in ours} == {None}
+    for output in ours:
+        assert output.finish_reason == ("stop" if output.token_ids[-1] in EOS else "length")
+
+
+def reference_beams(model, prompt, width, steps, adjust):
+    """(tokens, logprobs) of each beam, when no token ends one."""
+    live = [([], [])]
+    for _ in range(steps):
+        with torch.no_grad():
+            logits = model(torch.tensor([prompt + tokens for tokens, _ in live])).logits[:, -1]
+        longer = [
+            ([*tokens, token], [*logprobs, logprob])
+            for (tokens, logprobs), row in zip(live, logits.double(), strict=True)
+            for token, logprob in enumerate(adjust(row, tokens).log_softmax(0).tolist())
+        ]
+        live = sorted(longer, key=lambda beam: -sum(beam[1]))[:width]
+    return live
+
+
+@pytest.mark.parametrize(
+    ("r", "f", "a"), [(1.8, 0.0, 0.0), (1.0, 0.9, 0.0), (1.0, 0.0, 1.5), (1.3, 0.4, -0.6)]
+)
+def test_masks_bias_and_penalties_follow_each_beams_own_history(llm, model, r, f, a):
+    prompt, allowed = random_tokens(1, 58, vocabulary=12), list(range(8, 20))
+
+    def adjust(z, output):
+        z[9] += 1.5
+        for token in set(prompt + output):
+            z[token] = z[token] / r if z[token] > 0 else z[token] * r
+            z[token] -= f * output.count(token) + a * (token in output)
+        return torch.where(torch.isin(torch.arange(len(z)), torch.tensor(allowed)), z, -torch.inf)
+
+    fields = {"n": 4, "beam_width": 4, "max_tokens": 14, "logprobs": 0, "logit_bias": {9: 1.5}}
+    fields |= {"allowed_token_ids": allowed, "logprobs_mode": "processed"}
+    penalties = {"repetition_penalty": r, "frequency_penalty": f, "presence_penalty": a}
+    ours, expected = (
+        beams(llm, prompt, **fields, **penalties),
+        reference_beams(model, prompt, 4, 14, adjust),
+    )
+    assert [output.token_ids for output in ours] == [tokens for tokens, _ in expected]
+    for output, (_, logprobs) in zip(ours, expected, strict=True):
+        assert output.token_logprobs == pytest.approx(logprobs, abs=1e-3)
+    assert ours[0].token_ids != beams(llm, prompt, **fields)[0].token_ids
+
+
+def test_raw_logprobs_and_the_echo_are_those_of_scoring(llm):
+    prompt, scoring = random_tokens(2, 70), {"echo": True, "logprobs": 2}
+    params = SamplingParams(n=2, beam_width=3, max_tokens=9, repetition_penalty=2.0, **scoring)
+    [result] = llm.generate([prompt], params)
+    for output in result.outputs:
+        [echo] = llm.generate([prompt + output.token_ids], SamplingParams(max_tokens=0, **scoring))
+        assert echo.prompt_logprobs == result.prompt_logprobs + output.token_logprobs
+        assert echo.prompt_top_logprobs == result.prompt_top_logprobs + output.top_logprobs
+
+
+def test_stops_min_tokens_and_grammars_apply_to_each_beam(llm):
+    fields = {"n": 4, "beam_width": 4, "max_tokens": 30, "length_penalty": 0.0}
+    assert min(len(output.token_ids) for output in beams(llm, [5], **fields)) < 6
+    assert min(len(output.token_ids) for output in beams(llm, [5], min_tokens=6, **fields)) > 6
+    stopped = beams(llm, [5], stop=["e", "t"], ignore_eos=True, **fields)
+    assert "stop" in [output.finish_reason for output in stopped]
+    assert not re.search("[et]", "".join(output.text for output in stopped))
+    texts = [o.text for o in beams(llm, [5], structured_outputs={"regex": "[0-9]{3}"}, **fields)]
+    assert len(texts) == 4
+    assert all(re.fullmatch("[0-9]{3}", text) for text in texts)
+
+
+def test_a_search_with_fewer_outcomes_than_n_returns_those_there_are(llm):
+    outputs = beams(llm, [5], n=4, beam_width=4, max_tokens=1, allowed_token_ids=[7, 8])
+    assert sorted(output.token_ids for output in outputs) == [[7], [8]]
+
+
+def test_beams_share_their_blocks_and_compute_one_position_a_round(llm):
+    engine, steps, used = llm.engine, record_steps(llm), []
+    params = SamplingParams(beam_width=8, max_tokens=20, ignore_eos=True)
+    engine.add(engine.intake.request(random_tokens(3, 650), params.per_prompt(1)[0]))
+    while engine.busy:
+        engine.step()
+        used.append(engine.stats.used_blocks)
+    assert sum(steps) == 650 + 19 * 8
+    assert max(used) <= 10 + 8  # the prompt's full blocks, and one for each beam
+    assert used[-1] == 0
+
+
+def test_width_one_is_ordinary_sampling(llm):
+    fields = {"seed": 3, "n": 2, "top_k": 20, "presence_penalty": 1.0}
+    assert beams(llm, [5], beam_width=1, **fields) == beams(llm, [5], **fields)
+
+
+def test_a_width_that_can_never_fit_is_refused(folder):
+    with pytest.raises(RequestError, match=r"beam_width: is 4, but only 2 .* --max-num-seqs"):
+        beams(LLM(folder, device="cpu", max_num_seqs=2), [5], n=4, use_beam_search=True)
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"temperature": 0.5},
+        {"top_k": 5},
+        {"top_p": [1.0, 0.9]},
+        {"min_p": 0.1},
+        {"top_p_decay": 0.9},
+        {"best_of": 3},
+        {"n": 4},
+        {"use_beam_search": False},
+    ],
+    ids=str,
+)
+def test_what_beams_cannot_honour_is_refused_by_name(fields):
+    with pytest.raises(RequestError) as refusal:
+        SamplingParams.checked(beam_width=3, **fields)
+    assert [refusal.value.param] == list(fields)

@@ -1,0 +1,123 @@
+"""Speculation guesses well, stops when it does not pay, and never shows in a reply."""
+
+import pytest
+from models import random_tokens, sentencepiece_tokenizer, write_draft, write_tiny
+
+from isotoken import LLM, SamplingParams, StartupError
+from isotoken.engine.decode.lookup import Lookup
+from isotoken.engine.decode.speculation import Record
+from isotoken.engine.schedule.sequence import Sequence
+
+LONG = {"max_tokens": 200, "ignore_eos": True, "logprobs": 1}
+
+
+@pytest.fixture(scope="module")
+def start(tiny_llama, device):
+    return lambda **options: LLM(tiny_llama, device=device, kv_cache_tokens=4096, **options)
+
+
+@pytest.fixture(scope="module")
+def plain(start):
+    return start()
+
+
+@pytest.fixture(scope="module")
+def self_drafted(start, tiny_llama):
+    return start(spec_model=tiny_llama, spec_tokens=6)
+
+
+@pytest.mark.parametrize(
+    ("tokens", "expected"),
+    [
+        ([1, 2, 3, 4, 5, 6, 7, 1, 2], [3, 4, 5, 6]),
+        ([1, 2, 3, 9, 9, 9, 9, 8, 2, 3, 4, 1, 2, 3], [9, 9, 9, 9]),  # the longer match wins
+        ([1, 2, 3, 1, 2, 4, 5, 6, 7, 1, 2], [4, 5, 6, 7]),  # and then the later one
+        ([5, 1, 2, 1, 2], [1, 2, 1, 2]),
+        ([0xD800, 0xD800, 0xD800], [0xD800] * 4),
+        ([1, 2, 3, 2], None),
+        ([1], None),
+    ],
+)
+def test_lookup_continues_the_best_earlier_match(tokens, expected):
+    lookup, sequence = Lookup(), Sequence(tokens, 0, 99)
+    lookup.add(sequence, None)
+    assert lookup.guess({sequence: 4}).get(sequence) == expected
+
+
+def test_a_draft_shares_the_noise_the_penalties_and_the_decay(plain, self_drafted):
+    settings = {"frequency_penalty": 0.5, "top_p": 0.99, "top_p_decay": 0.998, "n": 2}
+    before = self_drafted.engine.stats
+    [result] = self_drafted.generate([[5]], SamplingParams(**LONG, **settings))  # unseeded
+    after, seed = self_drafted.engine.stats, result.outputs[0].seed
+    assert [result] == plain.generate([[5]], SamplingParams(seed=seed, **LONG, **settings))
+    assert after.guesses - before.guesses == after.accepted_guesses - before.accepted_guesses > 300
+    assert after.steps - before.steps < 40
+
+
+def test_a_reply_may_end_anywhere_inside_a_run_of_guesses(plain, self_drafted):
+    [whole] = plain.generate([[5]], SamplingParams(seed=4, **LONG))[0].outputs
+    words = [text for text in whole.text[8:40] if text.isascii() and text.isprintable()]
+    endings = [
+        *({"max_tokens": count} for count in range(1, 12)),
+        *({"stop_token_ids": [token]} for token in whole.token_ids[:12]),
+        *({"stop": word} for word in words),
+    ]
+    for ending in endings:
+        params = SamplingParams(seed=4, **LONG | ending)
+        assert self_drafted.generate([[5]], params) == plain.generate([[5]], params)
+
+
+def test_guesses_fill_the_context_to_its_last_position(plain, self_drafted):
+    prompt, params = random_tokens(0, 1260), SamplingParams(seed=1, **LONG | {"max_tokens": 20})
+    assert self_drafted.generate([prompt], params) == plain.generate([prompt], params)
+
+
+def test_guesses_that_a_grammar_forbids_do_no_harm(plain, self_drafted):
+    params = SamplingParams(seed=1, n=8, max_tokens=90, structured_outputs={"regex": "[a-z ]{50}"})
+    before = self_drafted.engine.stats
+    assert self_drafted.generate([[5]], params) == plain.generate([[5]], params)
+    after = self_drafted.engine.stats
+    assert after.guesses - before.guesses > after.accepted_guesses - before.accepted_guesses
+
+
+def test_a_useless_draft_is_rarely_asked(start, plain, tiny_qwen3):
+    llm, params = start(spec_model=tiny_qwen3), SamplingParams(temperature=0, seed=0, **LONG)
+    assert llm.generate([[5]], params) == plain.generate([[5]], params)
+    assert 1 < llm.engine.stats.guesses < 30
+
+
+def test_guessing_backs_off_after_misses_and_returns_later():
+    record = Record()
+    assert record.worth(price=0.2, most=4) == 4
+    for _ in range(20):
+        record.note(guessed=4, accepted=0)
+    assert record.worth(price=0.2, most=4) == 0
+    for _ in range(30):
+        record.note(guessed=0, accepted=0)
+    assert record.worth(price=0.2, most=4) == 1
+
+
+def test_a_draft_with_another_vocabulary_is_refused(tiny_llama, tmp_path):
+    wider = write_tiny(tmp_path / "wider", "llama", vocab_size=400)
+    sentencepiece_tokenizer().save_pretrained(
+        respelt := write_draft(tiny_llama, tmp_path / "other")
+    )
+    for draft in wider, respelt:
+        with pytest.raises(StartupError, match="another vocabulary"):
+            LLM(tiny_llama, spec_model=draft)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"spec_tokens": 3},
+        {"spec_method": "eagle"},
+        {"spec_method": "draft_model"},
+        {"spec_method": "ngram", "spec_model": "x"},
+        {"spec_method": "ngram", "spec_tokens": 0},
+    ],
+    ids=str,
+)
+def test_half_a_setting_is_refused(tiny_llama, options):
+    with pytest.raises(StartupError, match="spec_"):
+        LLM(tiny_llama, **options)
