@@ -74,7 +74,7 @@ class Engine:
 
     @property
     def busy(self) -> bool:
-        return bool(self._sequences) or self._in_flight is not None
+        return bool(self._sequences or self._failures) or self._in_flight is not None
 
     @property
     def stats(self) -> Stats:
@@ -105,7 +105,8 @@ class Engine:
         for sequence in self._sequences.pop(request_id, ()):
             self._release(sequence)
 
-    def step(self) -> list[Update]:
+    def step(self, hold: bool = False) -> list[Update]:
+        """With `hold`, news is kept for a later step, as long as there is work to launch."""
         self.milestones = Milestones()
         if self._in_flight and self._in_flight.awaited:
             self._collect()
@@ -118,7 +119,7 @@ class Engine:
         if self._masks.late:
             for sequence in self._masks.arrived(idle=trunk is None):
                 self._pause(sequence, False)
-        return self._updates()
+        return [] if hold and trunk is not None else self._updates()
 
     def _task_for(self, request: Request) -> Task:
         if self._prefix_caching:

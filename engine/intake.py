@@ -4,11 +4,11 @@ Whatever passes here is safe to queue.
 """
 
 import itertools
-from collections.abc import Iterable
+from collections.abc import Collection
 from dataclasses import dataclass, replace
 
 from ..sampler.errors import RequestError
-from ..sampler.fields import encodable
+from ..sampler.fields import all_ints, encodable
 from ..sampler.grammar import Grammars
 from ..sampler.params import Sampling, SamplingParams
 from ..sampler.sampler import Vocabulary
@@ -109,8 +109,10 @@ class Intake:
             raise RequestError(param, "needs a tokenizer, and this model has none")
         return self.tokenizer
 
-    def check_ids(self, param: str, tokens: Iterable[int]) -> None:
+    def check_ids(self, param: str, tokens: Collection[int]) -> None:
         size = self.vocabulary.size
+        if all_ints(tokens) and min(tokens, default=0) >= 0 and max(tokens, default=0) < size:
+            return
         for token in tokens:
             if type(token) is not int or not 0 <= token < size:
                 raise RequestError(param, f"{token!r} is not a token id from 0 to {size - 1}")

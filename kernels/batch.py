@@ -10,6 +10,7 @@ Both give the same bits, so the choice is one of speed alone.
 
 import math
 from dataclasses import dataclass
+from functools import cache
 from itertools import accumulate
 from typing import NamedTuple
 
@@ -76,6 +77,7 @@ class BatchFormat:
         self._tiling = tiling
         self._max_spans = max_spans
         self._max_length = max_length
+        self._places = cache(self._work_out_places)
 
     def capacity(self, size: int) -> int:
         """The most integers that a step of `size` rows packs into."""
@@ -85,23 +87,25 @@ class BatchFormat:
         return size <= self._max_spans * self._tiling.split_tokens
 
     def pack(self, spans: Spans, size: int) -> Packed:
-        stops = spans.starts + spans.counts
-        tables = _offsets(-(-stops // BLOCK))
-        heads = np.stack([_offsets(spans.counts), spans.counts, spans.starts, tables], axis=1)
-        owner, step = _enumerate(spans.counts)
+        # This runs on every step, so it makes few calls, and those to methods: they cost less.
+        counts, stops = spans.counts, spans.starts + spans.counts
+        tables = _offsets((stops + BLOCK - 1) // BLOCK)
+        heads = np.array([_offsets(counts), counts, spans.starts, tables]).T
+        owner, step = _enumerate(counts)
         positions = spans.starts[owner] + step
         cells = spans.blocks[tables[owner] + positions // BLOCK] * BLOCK + positions % BLOCK
 
-        segments = -(-stops // SEGMENT)
-        is_split = spans.counts <= self._tiling.split_tokens
-        is_split &= np.cumsum(is_split * spans.counts * segments) <= self._tiling.max_parts
+        segments = (stops + SEGMENT - 1) // SEGMENT
+        is_split = counts <= self._tiling.split_tokens
+        is_split &= (is_split * counts * segments).cumsum() <= self._tiling.max_parts
         whole = _whole_tiles(heads[~is_split], self._tiling.whole_tokens)
         split, merges = _split_tiles(heads[is_split], segments[is_split])
         used = np.array([len(whole), len(split), len(merges)])
 
         places = self._places(size)
         data = np.zeros(places[-1][0] + len(spans.blocks), np.int32)
-        slots = np.pad(spans.slots[owner], (0, size - len(owner)), constant_values=NO_SLOT)
+        slots = np.full(size, NO_SLOT)
+        slots[: len(owner)] = spans.slots[owner]
         fields = spans.tokens, slots, positions, cells, used, whole, split, merges, spans.blocks
         for (start, _), field in zip(places, fields, strict=True):
             data[start : start + field.size] = field.ravel()
@@ -113,7 +117,7 @@ class BatchFormat:
         batch = Batch._make([*views, data[end:]])
         return batch if has_whole else batch._replace(whole=batch.whole[:0])
 
-    def _places(self, size: int) -> list[tuple[int, tuple[int, ...]]]:
+    def _work_out_places(self, size: int) -> list[tuple[int, tuple[int, ...]]]:
         """Each field's offset and shape. Offsets are 16-byte aligned, whatever the size."""
         tiling, spans = self._tiling, min(size, self._max_spans)
         merges = min(size, spans * tiling.split_tokens)
@@ -125,6 +129,8 @@ class BatchFormat:
 
 
 def _whole_tiles(heads: Ints, height: int) -> Ints:
+    if not len(heads):
+        return heads
     owner, index = _enumerate(-(-heads[:, 1] // height))
     tiles = heads[owner]
     tiles[:, 0] += index * height
@@ -135,19 +141,24 @@ def _whole_tiles(heads: Ints, height: int) -> Ints:
 
 def _split_tiles(heads: Ints, segments: Ints) -> tuple[Ints, Ints]:
     """Token j of a span keeps segment s in part `first + j · segments + s`."""
+    if not len(heads):
+        return heads, heads
     first = _offsets(heads[:, 1] * segments)
     owner, segment = _enumerate(segments)
-    split = np.column_stack([heads[owner], segment, first[owner]])
+    split = np.array([*heads[owner].T, segment, first[owner]]).T
+    keys = np.minimum(split[:, 2] + split[:, 1] - segment * SEGMENT, SEGMENT)
+    split = split[(-keys).argsort(kind="stable")]  # long programs should start first
     owner, token = _enumerate(heads[:, 1])
     count = segments[owner]
-    return split, np.column_stack([heads[owner, 0] + token, first[owner] + token * count, count])
+    return split, np.array([heads[owner, 0] + token, first[owner] + token * count, count]).T
 
 
 def _offsets(counts: Ints) -> Ints:
-    return np.cumsum(counts, dtype=np.int32) - counts
+    ends: Ints = counts.cumsum(dtype=np.int32)
+    return ends - counts
 
 
 def _enumerate(counts: Ints) -> tuple[Ints, Ints]:
     """For counts [2, 1]: owners [0, 0, 1] and indices [0, 1, 0]."""
-    owner = np.repeat(np.arange(len(counts), dtype=np.int32), counts)
+    owner = np.arange(len(counts), dtype=np.int32).repeat(counts)
     return owner, np.arange(len(owner), dtype=np.int32) - _offsets(counts)[owner]

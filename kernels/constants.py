@@ -3,7 +3,7 @@
 Changing any of them changes replies, so it must raise `NUMERICS_VERSION`.
 """
 
-NUMERICS_VERSION = 1
+NUMERICS_VERSION = 2
 
 BLOCK = 64  # tokens in a cache block; attention walks keys a block at a time
 SEGMENT = 512  # keys that share one softmax state before states are merged

@@ -73,7 +73,7 @@ class Ops(Protocol):
     def choose_kernels(
         self, uses: Sequence[tuple[Sequence[Matrix], Sequence[int]]], done: Callable[[], None]
     ) -> None:
-        """The start-up check. Each use is weights of one shape, and the row counts they meet."""
+        """The start-up check. Each use is weights of one kind, and the row counts they meet."""
 
     def zeros(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor: ...
 
@@ -83,7 +83,7 @@ class Ops(Protocol):
     def upload(self, source: Tensor, target: Tensor) -> None:
         """Copy from the host without waiting for earlier kernels."""
 
-    def pack(self, weight: Tensor) -> Matrix: ...
+    def pack(self, weight: Tensor, gated: bool = False) -> Matrix: ...
 
     def pack_vector(self, weight: Tensor) -> Tensor: ...
 
@@ -97,13 +97,13 @@ class Ops(Protocol):
     def take_rows(self, x: Tensor, rows: Tensor) -> Tensor: ...
 
     def linear(self, x: Tensor, weight: Matrix) -> Tensor:
-        """x · weightᵀ, with one fp32 accumulator for each output, walked along the inputs."""
+        """x · weightᵀ, with one fp32 accumulator for each output, walked along the inputs.
+
+        A gated weight's outputs are rounded to the activations' type, and then gated.
+        """
 
     def norm(self, residual: Tensor, update: Tensor | None, weight: Tensor, eps: float) -> Tensor:
         """Add `update` to `residual` in place, and return the sum's RMS norm."""
-
-    def gate(self, x: Tensor) -> Tensor:
-        """SiLU of the first half of each row, times the second half."""
 
     def rope_and_cache(
         self, qkv: Tensor, angles: Tensor, norms: HeadNorms | None, cache: Cache, batch: Batch

@@ -1,8 +1,12 @@
 """The weights and cache that a backend stores in a layout of its own."""
 
+import math
+from collections.abc import Hashable
 from dataclasses import dataclass
 
 from torch import Tensor
+
+_LOG2_E = 1.4426950408889634
 
 
 @dataclass(frozen=True)
@@ -18,6 +22,11 @@ class Heads:
         """Query heads that share one key-value head."""
         return self.query // self.kv
 
+    @property
+    def scale(self) -> float:
+        """Of a score, for a softmax in base 2."""
+        return _LOG2_E / math.sqrt(self.width)
+
 
 @dataclass(frozen=True)
 class Matrix:
@@ -26,6 +35,12 @@ class Matrix:
     data: Tensor
     outputs: int
     inputs: int
+    gated: bool = False  # its product is SiLU of the first half of the outputs, times the second
+
+    @property
+    def kind(self) -> Hashable:
+        """Matrices of one kind can use the same kernels."""
+        return self.outputs, self.inputs, self.gated
 
 
 @dataclass(frozen=True)

@@ -1,5 +1,6 @@
 """Pydantic types for fields that users fill in."""
 
+from collections.abc import Iterable
 from typing import TYPE_CHECKING, Annotated, Any, TypeAlias, TypeVar
 
 from pydantic import AfterValidator, Discriminator, Field, Tag
@@ -44,10 +45,17 @@ else:
             return _either(kind, Annotated[list[kind | None], Field(fail_fast=True)])
 
 
+def all_ints(values: Iterable[Any]) -> bool:
+    """Quick enough for a long prompt. A bool is no int here."""
+    return set(map(type, values)) <= {int}
+
+
 def plain(value: Any) -> Any:
     """Arrays, tensors on any device, their scalars and tuples, as Python's lists and numbers."""
     if hasattr(value, "tolist"):
         return value.tolist()
     if isinstance(value, list | tuple | range):
+        if all_ints(value):
+            return list(value)
         return [item.tolist() if hasattr(item, "tolist") else item for item in value]
     return value

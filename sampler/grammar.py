@@ -94,7 +94,7 @@ class Grammars:
 
         self._compiled = compiled
         self.compilers = _threads(2, "grammar-compiler")
-        self.workers = _threads(min(max(2, (os.cpu_count() or 1) // 2), 4), "grammar")
+        self.workers = _threads(min(max(2, (os.cpu_count() or 1) // 2), 8), "grammar")
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Grammars, self._arguments

@@ -37,7 +37,8 @@ class Fetched:
 
     def readings(self) -> list[Reading]:
         """Call this only once the device has finished the copy."""
-        tokens, logprobs, raw = (view.numpy() for view in _views(self.data))
+        data = self.data.numpy()
+        tokens, logprobs, raw = _views(data, data.view(np.float32))
         tops: list[dict[int, float] | None] = [None] * len(tokens)
         for row in np.flatnonzero(self.top_counts > 0).tolist():
             columns = slice(1, 1 + self.top_counts[row])
@@ -48,10 +49,10 @@ class Fetched:
         )
 
 
-def _views(data: Tensor) -> Readings[Tensor]:
-    """Readings share one int32 array, so that they come back in one copy."""
-    floats, columns = data.view(torch.float32), data.shape[1] // 2
-    return Readings(data[:, :columns], floats[:, columns:-1], floats[:, -1])
+def _views(ints: Any, floats: Any) -> Readings[Any]:
+    """Readings share one array, seen as both types, so that they come back in one copy."""
+    columns = ints.shape[1] // 2
+    return Readings(ints[:, :columns], floats[:, columns:-1], floats[:, -1])
 
 
 class Sampler:
@@ -119,8 +120,8 @@ class Sampler:
             self._edited = False
         rows = np.zeros(self._rows.shape, np.int32)
         rows[0] = NO_SLOT
-        leads = np.diff(slots, prepend=NO_SLOT) != 0
-        rows[:3, : len(slots)] = slots, positions, np.minimum(settled, positions + 1) * leads
+        rows[:3, : len(slots)] = slots, positions, np.minimum(settled, positions + 1)
+        rows[2, 1 : len(slots)] *= slots[1:] != slots[:-1]  # only a slot's first row commits
         if masks:
             rows[3, list(masks)] = np.arange(1, len(masks) + 1)
             self._upload(np.stack(list(masks.values())), self._mask[: len(masks)])
@@ -132,7 +133,7 @@ class Sampler:
         """Read the loaded rows. Any further rows of `logits` are padding."""
         count = len(logits)
         rows: Rows[Tensor] = Rows._make([*self._rows[:, :count], self._mask[:count]])
-        out, drawable = _views(self._out), self._vocabulary.drawable
+        out, drawable = _views(self._out, self._out.view(torch.float32)), self._vocabulary.drawable
         self._ops.read(logits, self._settings, self.history, rows, out, drawable, plain)
 
     def fetch(self, slots: Ints) -> Fetched:

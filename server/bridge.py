@@ -16,6 +16,8 @@ from .process import Streams
 
 Inbox = asyncio.Queue[Update | ApiError]
 
+_DELIVERED = channel.frame(channel.Delivered())
+
 
 @dataclass(frozen=True)
 class _Open:
@@ -65,7 +67,11 @@ class Bridge:
         """Route the engine's reports. Returns only if its process has died."""
         with suppress(EOFError, OSError):
             while True:
-                self._route(await channel.receive(self._reader))
+                self._route(report := await channel.receive(self._reader))
+                if report.updates:
+                    await asyncio.sleep(0)  # the replies that were woken run first
+                    if not self._writer.is_closing():
+                        self._writer.write(_DELIVERED)
 
     def close(self, reason: str) -> None:
         """Fail every open request now, and any that come later."""

@@ -31,6 +31,11 @@ class Abort:
 
 
 @dataclass(frozen=True)
+class Delivered:
+    """The server has passed on the updates of one more report."""
+
+
+@dataclass(frozen=True)
 class Report:
     """One step's news."""
 

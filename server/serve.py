@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import gc
+import importlib
 import logging
 import signal
 import socket
@@ -86,6 +87,7 @@ async def _connect(config: ServerConfig, engine: EngineConfig, streams: Streams)
     reader, writer = streams
     try:
         writer.write(channel.frame(engine))
+        importlib.import_module("transformers")  # slow, and the tokenizer that comes back needs it
         ready = await channel.receive(reader)
     except (EOFError, OSError):
         raise StartupError("the engine's process died while starting; is memory short?") from None

@@ -15,6 +15,8 @@ from ..kernels.errors import StartupError
 from . import channel
 from .logs import configure_logging
 
+_UNDELIVERED = 2  # reports: one that the server is working on, and the next
+
 
 def main(descriptor: int) -> None:
     # Ctrl-C and service managers signal the whole group. The server drains, and then ends us.
@@ -32,22 +34,27 @@ def main(descriptor: int) -> None:
         return
     gc.freeze()  # or each full collection would walk every object that torch has made
     connection.sendall(channel.frame(channel.Ready(engine.intake, engine.fingerprint)))
+    _serve(engine, connection, inbox)
+
+
+def _serve(engine: Engine, connection: socket.socket, inbox: SimpleQueue[Any]) -> None:
+    """While the server is behind, streams get fewer and longer chunks, and nothing slows down."""
+    undelivered = 0
     while True:
-        if not engine.busy:
-            _obey(engine, inbox.get())
-        while not inbox.empty():
-            _obey(engine, inbox.get())
-        updates = engine.step()
+        commands = [] if engine.busy else [inbox.get()]
+        commands += [inbox.get() for _ in range(inbox.qsize())]
+        for command in commands:
+            if isinstance(command, channel.Submit):
+                for request in command.requests:
+                    engine.add(request)
+            elif isinstance(command, channel.Abort):
+                for request_id in command.request_ids:
+                    engine.abort(request_id)
+            else:
+                undelivered -= 1
+        updates = engine.step(hold=undelivered >= _UNDELIVERED)
+        undelivered += bool(updates)
         connection.sendall(channel.frame(channel.Report(updates, engine.milestones, engine.stats)))
-
-
-def _obey(engine: Engine, command: channel.Submit | channel.Abort) -> None:
-    if isinstance(command, channel.Submit):
-        for request in command.requests:
-            engine.add(request)
-    else:
-        for request_id in command.request_ids:
-            engine.abort(request_id)
 
 
 def _listen(connection: socket.socket, inbox: SimpleQueue[Any]) -> None:

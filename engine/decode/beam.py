@@ -76,7 +76,9 @@ class BeamSearch(Task):
         if self._live or self._echo.missing or not self._scores.complete:
             return None
         for sequence, choice in self._rescored.items():
-            choice.readings = self._scores.readings[sequence]
+            readings = self._scores.readings[sequence]
+            choice.logprobs = [reading.logprob for reading in readings]
+            choice.tops = [reading.top for reading in readings]
         outputs = [choice.report(index) for index, choice in enumerate(self._results())]
         drawn = sum(len(output.token_ids) for output in outputs)
         usage = Usage(len(self.request.prompt), drawn, self.sequences[0].cached or 0)
@@ -88,7 +90,7 @@ class BeamSearch(Task):
             going_on = []
         heirs: dict[Sequence, int] = {}  # a parent's best continuation keeps its sequence
         for beam in going_on:
-            token = beam.choice.readings[-1].token
+            token = beam.choice.tokens[-1]
             if beam.sequence in heirs:
                 beam.sequence = _fork(beam.sequence, token)
             else:
@@ -120,13 +122,13 @@ class BeamSearch(Task):
                 if len(going_on) == self._width:
                     break
             elif rank < self._width:
-                self._finished.append((self._score(-negated, len(choice.readings)), choice))
+                self._finished.append((self._score(-negated, len(choice.tokens)), choice))
         self._finished.sort(key=lambda entry: -entry[0])  # stable, so the earlier wins a tie
         del self._finished[self._width :]
         return going_on
 
     def _cannot_improve(self, best: Beam) -> bool:
-        sampling, length = self.request.sampling, len(best.choice.readings)
+        sampling, length = self.request.sampling, len(best.choice.tokens)
         if len(self._finished) < self._width:
             return False
         if sampling.early_stopping == "never" and sampling.length_penalty > 0:
@@ -144,7 +146,7 @@ class BeamSearch(Task):
         prompt, sampling = self.request.prompt, self.request.sampling
         if sampling.logprobs is not None and sampling.logprobs_mode == "raw":
             for choice in self._results():
-                tokens = prompt + [reading.token for reading in choice.readings]
+                tokens = prompt + choice.tokens
                 sequence = self._scores.expect(scoring(tokens, len(prompt), self._salt))
                 self._rescored[sequence] = choice
         return list(self._rescored)

@@ -19,7 +19,11 @@ class Choice:
         eos_ids: Collection[int],
     ) -> None:
         self.seed = seed
-        self.readings: list[Reading] = []
+        # Columns of numbers, since an object for each token would keep the collector busy.
+        self.tokens: list[int] = []
+        self.logprobs: list[float] = []
+        self.raw_logprobs: list[float] = []
+        self.tops: list[dict[int, float] | None] = []
         self.finish_reason: FinishReason | None = None if request.max_tokens else "length"
         self._sampling = sampling = request.sampling
         self._max_tokens = request.max_tokens
@@ -32,39 +36,42 @@ class Choice:
 
     def fork(self) -> Self:
         twin = copy.copy(self)
-        twin.readings, twin._offsets = self.readings.copy(), self._offsets.copy()
+        vars(twin).update({k: v.copy() for k, v in vars(self).items() if isinstance(v, list)})
         twin._stream = self._stream.fork()
         return twin
 
     def append(self, reading: Reading) -> None:
-        token, sampling = reading.token, self._sampling
-        self.readings.append(reading)
+        (token, logprob, raw_logprob, top), sampling = reading, self._sampling
+        self.tokens.append(token)
+        self.logprobs.append(logprob)
+        self.raw_logprobs.append(raw_logprob)
+        self.tops.append(top)
         self._offsets.append(len(self._stream.text))
         stopped = token in self._eos_ids or token in self._stop_ids
         shown = not stopped or (sampling.include_stop_str_in_output and token not in self._eos_ids)
         if shown and self._tokenizer is not None:
             piece = self._tokenizer.piece(token, sampling.skip_special_tokens)
-            stopped |= self._stream.add(piece, may_stop=len(self.readings) > sampling.min_tokens)
-        if stopped or len(self.readings) == self._max_tokens:
+            stopped |= self._stream.add(piece, may_stop=len(self.tokens) > sampling.min_tokens)
+        if stopped or len(self.tokens) == self._max_tokens:
             self.finish_reason = "stop" if stopped else "length"
             self._stream.close()
 
     @property
     def has_news(self) -> bool:
-        return len(self.readings) > self._reported_tokens
+        return len(self.tokens) > self._reported_tokens
 
     def report(self, index: int) -> Completion:
         """All that has not been reported before."""
         tokens, text = slice(self._reported_tokens, None), self._reported_text
-        self._reported_tokens = len(self.readings)
+        self._reported_tokens = len(self.tokens)
         self._reported_text = self._stream.settled
-        readings, scored = self.readings[tokens], self._sampling.logprobs is not None
+        scored = self._sampling.logprobs is not None
         return Completion(
             index=index,
             text=self._stream.text[text : self._reported_text],
-            token_ids=[reading.token for reading in readings],
-            token_logprobs=[reading.logprob for reading in readings] if scored else None,
-            top_logprobs=[reading.top or {} for reading in readings] if scored else None,
+            token_ids=self.tokens[tokens],
+            token_logprobs=self.logprobs[tokens] if scored else None,
+            top_logprobs=[top or {} for top in self.tops[tokens]] if scored else None,
             text_offsets=self._offsets[tokens],
             seed=self.seed,
             finish_reason=self.finish_reason,

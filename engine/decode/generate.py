@@ -80,7 +80,7 @@ class Generate(Task):
             return None
         usage = None
         if not self._unfinished:
-            drawn = sum(len(choice.readings) for choice in self._choices.values())
+            drawn = sum(len(choice.tokens) for choice in self._choices.values())
             usage = Usage(len(request.prompt), drawn, self.sequences[0].cached or 0)
         return Update(request.id, outputs, self._scores.report(), usage)
 
@@ -93,4 +93,4 @@ class Generate(Task):
 
 def _mean_logprob(choice: Choice) -> float:
     # fsum is exact, whereas the bits of `sum` depend on Python's version.
-    return math.fsum(reading.raw_logprob for reading in choice.readings) / len(choice.readings)
+    return math.fsum(choice.raw_logprobs) / len(choice.tokens)

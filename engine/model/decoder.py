@@ -35,20 +35,33 @@ class Decoder:
     final_norm: Tensor
     head: Matrix
 
-    def forward(self, tokens: Tensor, batch: Batch, caches: Sequence[Cache]) -> Tensor:
-        """Write the batch's keys and values, and return its final hidden states."""
+    def trunk(self, tokens: Tensor, batch: Batch, caches: Sequence[Cache]) -> tuple[Tensor, Tensor]:
+        """Write the batch's keys and values. Returns the residual, and the last attention's result.
+
+        The rest of the last layer reaches no other position, so only rows that are read need it.
+        """
         ops, eps = self.ops, self.spec.norm_eps
         residual, update = ops.embed(self.embedding, tokens), None
         for layer, cache in zip(self.layers, caches, strict=True):
             qkv = ops.linear(ops.norm(residual, update, layer.attention_norm, eps), layer.qkv)
             ops.rope_and_cache(qkv, self.angles, layer.head_norms, cache, batch)
-            update = ops.linear(ops.attend(qkv, cache, batch), layer.attention_out)
-            x = ops.norm(residual, update, layer.mlp_norm, eps)
-            update = ops.linear(ops.gate(ops.linear(x, layer.gate_and_up)), layer.mlp_out)
-        return ops.norm(residual, update, self.final_norm, eps)
+            attended = ops.attend(qkv, cache, batch)
+            if layer is not self.layers[-1]:
+                update = self._rest_of(layer, residual, attended)
+        return residual, attended
 
-    def logits(self, hidden: Tensor) -> Tensor:
-        return self.ops.linear(hidden, self.head)
+    def logits(self, residual: Tensor, attended: Tensor) -> Tensor:
+        """For some rows of the trunk's results."""
+        ops, update = self.ops, self._rest_of(self.layers[-1], residual, attended)
+        return ops.linear(
+            ops.norm(residual, update, self.final_norm, self.spec.norm_eps), self.head
+        )
+
+    def _rest_of(self, layer: Layer, residual: Tensor, attended: Tensor) -> Tensor:
+        """Add the attention's share to the residual, and return the MLP's."""
+        ops, update = self.ops, self.ops.linear(attended, layer.attention_out)
+        x = ops.norm(residual, update, layer.mlp_norm, self.spec.norm_eps)
+        return ops.linear(ops.linear(x, layer.gate_and_up), layer.mlp_out)
 
     def layer_matrices(self) -> list[Matrix]:
         return [
@@ -98,14 +111,14 @@ class Loader:
             head_norms=norms,
             attention_out=self._matrix(query, {name("self_attn.o_proj"): spec.width}),
             mlp_norm=self._vector(name("post_attention_layernorm"), spec.width),
-            gate_and_up=self._matrix(spec.width, gate_and_up),
+            gate_and_up=self._matrix(spec.width, gate_and_up, gated=True),
             mlp_out=self._matrix(spec.mlp_width, {name("mlp.down_proj"): spec.width}),
         )
 
-    def _matrix(self, inputs: int, outputs: dict[str, int]) -> Matrix:
+    def _matrix(self, inputs: int, outputs: dict[str, int], gated: bool = False) -> Matrix:
         """The named weights, stacked so that they take one product."""
         parts = [self._tensor(name, (count, inputs)) for name, count in outputs.items()]
-        return self.ops.pack(torch.cat(parts) if len(parts) > 1 else parts[0])
+        return self.ops.pack(torch.cat(parts) if len(parts) > 1 else parts[0], gated)
 
     def _vector(self, name: str, width: int) -> Tensor:
         return self.ops.pack_vector(self._tensor(name, (width,)))

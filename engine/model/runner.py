@@ -62,12 +62,12 @@ class Launched:
 
 
 def matrix_uses(decoder: Decoder, ladder: Ladder) -> list[tuple[list[Matrix], list[int]]]:
-    """The weights of each shape, and the padded sizes that they meet."""
-    shapes = defaultdict(list)
+    """The weights of each kind, and the padded sizes that they meet."""
+    kinds = defaultdict(list)
     for matrix in decoder.layer_matrices():
-        shapes[matrix.outputs, matrix.inputs].append(matrix)
+        kinds[matrix.kind].append(matrix)
     head = [decoder.head], ladder.up_to(_SLICE[decoder.ops.device.type])
-    return [*((matrices, ladder.sizes) for matrices in shapes.values()), head]
+    return [*((matrices, ladder.sizes) for matrices in kinds.values()), head]
 
 
 class Runner:
@@ -84,7 +84,8 @@ class Runner:
         self.sampler = Sampler(ops, vocabulary, capacity.sequences, capacity.length, self._max_rows)
         self._format = BatchFormat(ops.tiling, capacity.sequences, capacity.length)
         self._batch = ops.zeros((self._format.capacity(self._max_tokens),), torch.int32)
-        self._hidden = ops.new_rows(self._max_tokens, decoder.spec.width)
+        widths = decoder.spec.width, decoder.layers[-1].attention_out.inputs
+        self._hidden = [ops.new_rows(self._max_tokens, width) for width in widths]
         self._rows = ops.zeros((self._max_rows,), torch.int32)
         self.allocate(blocks=0)
 
@@ -101,6 +102,7 @@ class Runner:
         """Run a step of pure padding, which compiles the kernels. On a GPU it is the largest."""
         size = self._max_tokens if self.overlaps else 1
         self._upload(self._format.pack(_gather([]), size).data, self._batch)
+        self._ops.copy_block(self._cache, SCRATCH_BLOCK, SCRATCH_BLOCK)
         self._trunk(size, has_whole=True)
         nothing = np.zeros(0, np.int32)
         self.sampler.load(nothing, nothing, nothing)
@@ -136,9 +138,9 @@ class Runner:
     def read(self, trunk: Trunk, masks: Mapping[Sequence, list[Ints]]) -> Launched:
         """Call this before the next `launch`. A sequence's masks start at its first draw."""
         spans, counts, positions = trunk.spans, trunk.counts, trunk.positions
-        slots = np.repeat(trunk.slots, counts)
-        settled = np.repeat([len(span.sequence.tokens) for span in spans], counts)
-        rows = np.flatnonzero(positions >= np.repeat([span.read_from for span in spans], counts))
+        slots = trunk.slots.repeat(counts)
+        settled = np.array([len(span.sequence.tokens) for span in spans]).repeat(counts)
+        rows = np.flatnonzero(positions >= np.array([s.read_from for s in spans]).repeat(counts))
         masked, slices = _by_reading(spans, masks) if masks else {}, []
         for start in range(0, len(rows), self._max_rows):
             part = rows[start : start + self._max_rows]
@@ -159,11 +161,13 @@ class Runner:
     def _trunk(self, size: int, has_whole: bool) -> None:
         batch = self._format.view(self._batch, size, has_whole)
         tokens = self._ops.exchange_tokens(self.sampler.history, batch)
-        self._hidden[:size].copy_(self.decoder.forward(tokens, batch, self._caches))
+        results = self.decoder.trunk(tokens, batch, self._caches)
+        for hidden, result in zip(self._hidden, results, strict=True):
+            hidden[:size].copy_(result)
 
     def _head(self, size: int, plain: bool) -> None:
-        hidden = self._ops.take_rows(self._hidden, self._rows[:size])
-        self.sampler.run(self.decoder.logits(hidden), plain)
+        taken = [self._ops.take_rows(hidden, self._rows[:size]) for hidden in self._hidden]
+        self.sampler.run(self.decoder.logits(*taken), plain)
 
     def _pad(self, rows: int) -> int:
         return self._ladder.pad(rows) if self._ladder else rows

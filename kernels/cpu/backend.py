@@ -64,8 +64,10 @@ class CpuOps:
     def upload(self, source: Tensor, target: Tensor) -> None:
         np.copyto(target.numpy(), source.numpy())
 
-    def pack(self, weight: Tensor) -> Matrix:
-        return Matrix(matmul.pack(weight) if self._deterministic else weight.float(), *weight.shape)
+    def pack(self, weight: Tensor, gated: bool = False) -> Matrix:
+        outputs, inputs = weight.shape
+        data = matmul.pack(weight) if self._deterministic else weight.float()
+        return Matrix(data, outputs, inputs, gated)
 
     def pack_vector(self, weight: Tensor) -> Tensor:
         return weight.to(torch.float32, copy=True)
@@ -91,6 +93,14 @@ class CpuOps:
         return torch.from_numpy(x.numpy()[rows.numpy()])
 
     def linear(self, x: Tensor, weight: Matrix) -> Tensor:
+        product = self._product(x, weight)
+        if not weight.gated:
+            return product
+        out = np.empty((x.shape[0], weight.outputs // 2), np.float32)
+        layers.gate(product.numpy(), out)
+        return torch.from_numpy(out)
+
+    def _product(self, x: Tensor, weight: Matrix) -> Tensor:
         if not self._deterministic:
             return torch.nn.functional.linear(x, weight.data)
         panels = weight.data.numpy()
@@ -102,11 +112,6 @@ class CpuOps:
         out = np.empty(residual.shape, np.float32)
         added = _NO_ROWS if update is None else update.numpy()
         layers.norm(residual.numpy(), added, weight.numpy(), eps, out)
-        return torch.from_numpy(out)
-
-    def gate(self, x: Tensor) -> Tensor:
-        out = np.empty((x.shape[0], x.shape[1] // 2), np.float32)
-        layers.gate(x.numpy(), out)
         return torch.from_numpy(out)
 
     def rope_and_cache(

@@ -15,13 +15,14 @@ import torch
 import triton
 import triton.language as tl
 from torch import Tensor
-from triton.tools.tensor_descriptor import TensorDescriptor
+from triton.language.target_info import is_cuda
 
 from .. import constants
 from ..batch import Batch, Tiling
 from ..tensors import Cache, Heads
+from . import hopper
 from .arithmetic import MASKED, fma
-from .launch import EXACT, new_rows
+from .launch import admit_next, begin, new_rows, options, wait
 
 BLOCK = tl.constexpr(constants.BLOCK)
 SEGMENT = tl.constexpr(constants.SEGMENT)
@@ -34,6 +35,16 @@ _MAX_PROGRAMS = 65535  # along a grid's second axis
 
 
 @triton.jit
+def exp2(x: tl.tensor) -> tl.tensor:
+    """Subnormal results become 0. `tl.exp2` keeps them, at four times the instructions."""
+    if is_cuda():
+        return tl.inline_asm_elementwise(
+            "ex2.approx.ftz.f32 $0, $1;", "=f,f", [x], tl.float32, True, 1
+        )
+    return tl.exp2(x)
+
+
+@triton.jit
 def _empty(ROWS: tl.constexpr, LANES: tl.constexpr) -> "State":
     top = tl.full((ROWS,), NO_SCORE, tl.float32)
     return top, tl.zeros((ROWS,), tl.float32), tl.zeros((ROWS, LANES), tl.float32)
@@ -42,7 +53,7 @@ def _empty(ROWS: tl.constexpr, LANES: tl.constexpr) -> "State":
 @triton.jit
 def _merge(state: "State", part: "State") -> "State":
     top = tl.maximum(state[0], part[0])
-    old, new = tl.exp2(state[0] - top), tl.exp2(part[0] - top)
+    old, new = exp2(state[0] - top), exp2(part[0] - top)
     return (
         top,
         fma(state[1], old, part[1] * new),
@@ -67,7 +78,7 @@ def _absorb(
         visible = start + tl.arange(0, BLOCK)[None, :] <= position + offsets[:, None]
         scores = tl.where(visible, scores, MASKED)
     top = tl.maximum(state[0], tl.max(scores, 1) * SCALE)
-    shrink, weights = tl.exp2(state[0] - top), tl.exp2(fma(scores, SCALE, -top[:, None]))
+    shrink, weights = exp2(state[0] - top), exp2(fma(scores, SCALE, -top[:, None]))
     mass = fma(state[1], shrink, tl.sum(weights, 1))
     total = state[2] * shrink[:, None]
     return top, mass, tl.dot(weights.to(values.dtype), values, total, input_precision="ieee")
@@ -76,13 +87,14 @@ def _absorb(
 @triton.jit
 def _attend(
     qkv: tl.tensor,
-    keys: tl.tensor_descriptor,  # [blocks · kv heads · BLOCK, width]
-    values: tl.tensor_descriptor,
+    keys: tl.tensor,  # [blocks · kv heads · BLOCK, width]
+    values: tl.tensor,
     blocks: tl.tensor,
     tiles: tl.tensor,
     used: tl.tensor,
     out: tl.tensor,  # whole: the result. split: the parts, [parts, query heads, LANES + 4]
     STRIDE: tl.constexpr,
+    CACHE_STRIDE: tl.constexpr,
     OUT_STRIDE: tl.constexpr,
     KV_HEADS: tl.constexpr,
     GROUP: tl.constexpr,
@@ -92,14 +104,15 @@ def _attend(
     ROWS: tl.constexpr,
     SPLIT: tl.constexpr,
 ) -> None:
+    admit_next()
     head, columns = tl.program_id(0), tl.arange(0, LANES)[None, :]
     offsets, query_heads = tl.arange(0, ROWS) // GROUP, head * GROUP + tl.arange(0, ROWS) % GROUP
+    within = tl.arange(0, BLOCK)[:, None]
     for index in range(tl.program_id(1), tl.load(used + SPLIT), tl.num_programs(1)):
         tile = tiles + index * (6 if SPLIT else 4)
         rows, count = tl.load(tile).to(tl.int64) + offsets, tl.load(tile + 1)
         position, table = tl.load(tile + 2), blocks + tl.load(tile + 3)
         real = (offsets < count)[:, None] & (columns < WIDTH)
-        queries = tl.load(qkv + (rows * STRIDE + query_heads * WIDTH)[:, None] + columns, real, 0)
         first, stop = 0, position + count
         if SPLIT:
             segment = tl.load(tile + 4)
@@ -108,13 +121,17 @@ def _attend(
             stop = tl.minimum(stop, first + SEGMENT)
         state, part = _empty(ROWS, LANES), _empty(ROWS, LANES)
         block = tl.load(table + first // BLOCK)
+        wait()
+        queries = tl.load(qkv + (rows * STRIDE + query_heads * WIDTH)[:, None] + columns, real, 0)
         for opening in range(first, stop, SEGMENT):
             part = _empty(ROWS, LANES)
             for start in range(opening, tl.minimum(stop, opening + SEGMENT), BLOCK):
                 # A block's number is fetched a turn early, or it would cost a pipeline stage.
-                page = (block * KV_HEADS + head) * BLOCK
+                page = (block * KV_HEADS + head).to(tl.int64) * BLOCK * CACHE_STRIDE
                 block = tl.load(table + start // BLOCK + 1, start + BLOCK < stop, 0)
-                ks, vs = keys.load([page, 0]), values.load([page, 0])
+                known = (start + within < stop) & (columns < WIDTH)
+                cells = page + (within * CACHE_STRIDE + columns)
+                ks, vs = tl.load(keys + cells, known, 0), tl.load(values + cells, known, 0)
                 part = _absorb(part, queries, ks, vs, start, position, offsets, SCALE)
             if not SPLIT:
                 state = _merge(state, part)
@@ -126,6 +143,8 @@ def _attend(
         else:
             target = out + (rows * OUT_STRIDE + query_heads * WIDTH)[:, None] + columns
             tl.store(target, state[2] / state[1][:, None], real)
+    if tl.program_id(1) == 0:  # even with no tile; the other idle programs make room at once
+        wait()
 
 
 @triton.jit
@@ -138,12 +157,16 @@ def _merge_parts(
     HEADS: tl.constexpr,
     WIDTH: tl.constexpr,
     LANES: tl.constexpr,
+    TOGETHER: tl.constexpr,
 ) -> None:
-    merge, head = merges + tl.program_id(0) * 3, tl.program_id(1) + tl.arange(0, 1)
+    merge = merges + tl.program_id(0) * 3
+    head = tl.program_id(1) * TOGETHER + tl.arange(0, TOGETHER)
     row, first, count = tl.load(merge).to(tl.int64), tl.load(merge + 1), tl.load(merge + 2)
-    if tl.program_id(0) < tl.load(used + 2):
-        state, columns = _empty(1, LANES), tl.arange(0, LANES)[None, :]
-        for part in tl.range(first, first + count, loop_unroll_factor=4):
+    needed = tl.program_id(0) < tl.load(used + 2)
+    begin()
+    if needed:
+        state, columns = _empty(TOGETHER, LANES), tl.arange(0, LANES)[None, :]
+        for part in tl.range(first, first + count, loop_unroll_factor=8):
             source = parts + (part * HEADS + head) * (LANES + 4)
             top, mass = tl.load(source + LANES), tl.load(source + LANES + 1)
             state = _merge(state, (top, mass, tl.load(source[:, None] + columns)))
@@ -157,13 +180,57 @@ class Tile:
     warps: int
     stages: int
 
+    def __call__(self, heads: Heads, qkv: Tensor, cache: Cache, batch: Batch, out: Tensor) -> None:
+        """Attend in the batch's whole tiles."""
+        self._launch(heads, qkv, cache, batch, out, len(batch.whole), split=False)
+
+    def in_parts(self, heads: Heads, qkv: Tensor, cache: Cache, batch: Batch, out: Tensor) -> None:
+        """Attend in its split tiles."""
+        lanes, room = _lanes(heads), len(batch.split) * (self.rows // heads.group)
+        parts = qkv.new_empty((min(room, _MAX_PARTS), heads.query, lanes + 4), dtype=torch.float32)
+        # A graph's grid cannot follow the contexts' lengths, so programs loop over the tiles.
+        programs = min(len(batch.split), 2 * min(len(batch.merges), 256) + 32)
+        self._launch(heads, qkv, cache, batch, parts, programs, split=True)
+        # Few merges want many programs. Many would spend their time starting them.
+        together = math.gcd(heads.query, 8) if len(batch.merges) > 128 else 1
+        _merge_parts[len(batch.merges), heads.query // together](
+            *(parts, batch.merges, batch.used, out, out.stride(0)),
+            *(heads.query, heads.width, lanes, together),
+            **options(num_warps=together),
+        )
+
+    def _launch(
+        self,
+        heads: Heads,
+        qkv: Tensor,
+        cache: Cache,
+        batch: Batch,
+        out: Tensor,
+        programs: int,
+        split: bool,
+    ) -> None:
+        _attend[heads.kv, min(programs, _MAX_PROGRAMS)](
+            *(qkv, cache.keys, cache.values, batch.blocks, batch.split if split else batch.whole),
+            *(batch.used, out, qkv.stride(0), cache.keys.stride(0), out.stride(0)),
+            *(
+                heads.kv,
+                heads.group,
+                heads.width,
+                _lanes(heads),
+                heads.scale,
+                self.rows,
+                int(split),
+            ),
+            **options(num_warps=self.warps, num_stages=self.stages),
+        )
+
 
 @dataclass(frozen=True)
 class Attention:
     """Attention with one choice of tiles. Without a split tile, every span is whole."""
 
     heads: Heads
-    whole: Tile
+    whole: Tile | hopper.Tile
     split: Tile | None = None
 
     @property
@@ -174,63 +241,36 @@ class Attention:
         return Tiling(whole_tokens, self.split.rows // self.heads.group, _MAX_PARTS)
 
     def __call__(self, qkv: Tensor, cache: Cache, batch: Batch) -> Tensor:
-        heads = self.heads
-        out = new_rows(qkv, qkv.shape[0], heads.query * heads.width)
+        out = new_rows(qkv, qkv.shape[0], self.heads.query * self.heads.width)
         if len(batch.whole):
-            self._launch(self.whole, False, len(batch.whole), qkv, cache, batch, out)
+            self.whole(self.heads, qkv, cache, batch, out)
         if self.split is not None:
-            lanes, room = _lanes(heads), len(batch.split) * self.tiling.split_tokens
-            shape = min(room, _MAX_PARTS), heads.query, lanes + 4
-            parts = qkv.new_empty(shape, dtype=torch.float32)
-            # A graph's grid cannot follow the contexts' lengths, so programs loop over the tiles.
-            programs = min(len(batch.split), 2 * min(len(batch.merges), 256) + 32)
-            self._launch(self.split, True, programs, qkv, cache, batch, parts)
-            _merge_parts[len(batch.merges), heads.query](
-                *(parts, batch.merges, batch.used, out, out.stride(0)),
-                *(heads.query, heads.width, lanes),
-                num_warps=1,
-                **EXACT,
-            )
+            self.split.in_parts(self.heads, qkv, cache, batch, out)
         return out
-
-    def _launch(
-        self,
-        tile: Tile,
-        split: bool,
-        programs: int,
-        qkv: Tensor,
-        cache: Cache,
-        batch: Batch,
-        out: Tensor,
-    ) -> None:
-        heads, lanes = self.heads, _lanes(self.heads)
-        _attend[heads.kv, min(programs, _MAX_PROGRAMS)](
-            qkv,
-            TensorDescriptor.from_tensor(cache.keys, [constants.BLOCK, lanes]),
-            TensorDescriptor.from_tensor(cache.values, [constants.BLOCK, lanes]),
-            *(batch.blocks, batch.split if split else batch.whole, batch.used, out),
-            *(qkv.stride(0), out.stride(0), heads.kv, heads.group, heads.width, lanes),
-            *(math.log2(math.e) / math.sqrt(heads.width), tile.rows, int(split)),
-            num_warps=tile.warps,
-            num_stages=tile.stages,
-            **EXACT,
-        )
 
 
 def _lanes(heads: Heads) -> int:
     return max(16, int(triton.next_power_of_2(heads.width)))
 
 
-def reference(heads: Heads, dtype: torch.dtype) -> Attention:
-    """The choice that defines the bits. Each warp keeps whole rows, so no sum crosses warps."""
+def _plain_tile(heads: Heads, dtype: torch.dtype) -> Tile:
+    """Each warp keeps whole rows, so no sum crosses warps."""
     rows = max(16 if dtype == torch.float32 else 64, int(triton.next_power_of_2(heads.group)))
-    return Attention(heads, Tile(rows, warps=rows // 16, stages=2))
+    return Tile(rows, warps=rows // 16, stages=2)
+
+
+def reference(heads: Heads, dtype: torch.dtype) -> Attention:
+    """The choice that defines the bits."""
+    return Attention(heads, _plain_tile(heads, dtype))
 
 
 def candidates(heads: Heads, dtype: torch.dtype) -> list[Attention]:
     """Choices in order of speed, as measured on an H100."""
-    plain = reference(heads, dtype)
-    tiles = (
-        [plain.whole] if dtype == torch.float32 else [replace(plain.whole, stages=3), plain.whole]
-    )
-    return [*(Attention(heads, tile, tile) for tile in tiles), plain]
+    plain = _plain_tile(heads, dtype)
+    choices = [Attention(heads, plain, plain), Attention(heads, plain)]
+    if dtype != torch.float32:
+        deep = replace(plain, stages=3)
+        choices.insert(0, Attention(heads, deep, deep))
+        if hopper.suits(heads):
+            choices.insert(0, Attention(heads, hopper.Tile(), deep))
+    return choices

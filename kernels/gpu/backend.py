@@ -1,6 +1,7 @@
 """`Ops` on a CUDA GPU. Weights, activations and the cache share one type."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
+from concurrent.futures import Executor, ThreadPoolExecutor
 from functools import partial
 
 import torch
@@ -16,6 +17,8 @@ from .history import exchange_tokens
 from .launch import aligned_copy, new_rows
 from .timing import Stopwatch
 
+_COMPILERS = 8
+
 
 class GpuOps:
     def __init__(
@@ -27,8 +30,12 @@ class GpuOps:
         self._deterministic = deterministic
         # Until the check has admitted better ones, the kernels are those that define the bits.
         self._attention = attention.reference(heads, dtype)
-        self._fallback = matmul.reference(dtype) if deterministic else matmul.torch_product
-        self._products: dict[tuple[int, int, int], matmul.Product] = {}  # by rows, outputs, inputs
+        product = matmul.reference(dtype) if deterministic else matmul.torch_product
+        self._fallbacks: dict[bool, matmul.Product] = {
+            False: product,
+            True: matmul.ThenGate(product),
+        }
+        self._products: dict[tuple[int, Hashable], matmul.Product] = {}  # by rows and kind
         self.tiling = self._attention.tiling
 
     @property
@@ -53,25 +60,39 @@ class GpuOps:
         if self._deterministic:
             like = self.zeros((1,), self._dtype)
             self._attention = check.admitted_attention(self._attention, choices, like)
+            with ThreadPoolExecutor(_COMPILERS, initializer=self.activate) as pool:
+                for matrices, sizes in uses:
+                    self._compile_products(matrices[0], sizes, pool)
             stream = torch.cuda.Stream()
             stream.wait_stream(torch.cuda.current_stream())
             with torch.cuda.stream(stream):
                 stopwatch = Stopwatch()
                 for matrices, sizes in uses:
-                    self._choose_products([matrix.data for matrix in matrices], sizes, stopwatch)
+                    self._choose_products(matrices, sizes, stopwatch)
                     done()
             stream.synchronize()
         else:
             self._attention = choices[0]
         self.tiling = self._attention.tiling
 
+    def _compile_products(self, like: Matrix, sizes: Sequence[int], pool: Executor) -> None:
+        """Run each tile once, so that they compile side by side. The check meets any failure."""
+        x, offered = self.new_rows(16, like.inputs), partial(matmul.candidates, self._dtype)
+        tiles = {
+            p for size in sizes for p in offered(size, like.gated) if isinstance(p, matmul.Tile)
+        }
+        self.linear(x, like)  # Triton sets a kernel up on its first use, which is not thread-safe
+        for tile in tiles:
+            pool.submit(tile, x, like.data)
+
     def _choose_products(
-        self, weights: Sequence[Tensor], sizes: Sequence[int], stopwatch: Stopwatch
+        self, matrices: Sequence[Matrix], sizes: Sequence[int], stopwatch: Stopwatch
     ) -> None:
-        outputs, inputs = weights[0].shape
-        candidates = partial(matmul.candidates, self._dtype)
-        for x, admitted in check.admitted_products(weights[0], sizes, self._fallback, candidates):
-            self._products[len(x), outputs, inputs] = stopwatch.fastest(admitted, x, weights)
+        like, weights = matrices[0], [matrix.data for matrix in matrices]
+        reference = self._fallbacks[like.gated]
+        candidates = partial(matmul.candidates, self._dtype, gated=like.gated)
+        for x, admitted in check.admitted_products(like.data, sizes, reference, candidates):
+            self._products[len(x), like.kind] = stopwatch.fastest(admitted, x, weights)
 
     def zeros(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
         return torch.zeros(shape, dtype=dtype, device=self.device)
@@ -83,9 +104,12 @@ class GpuOps:
         # torch keeps the pinned copy alive until the transfer has run.
         target.copy_(source.pin_memory(), non_blocking=True)
 
-    def pack(self, weight: Tensor) -> Matrix:
+    def pack(self, weight: Tensor, gated: bool = False) -> Matrix:
         weight = weight.to(self.device)
-        return Matrix(aligned_copy(weight) if weight.shape[1] % 16 else weight, *weight.shape)
+        if gated:  # side by side, a gate and its value fall in one tile
+            weight = torch.stack(weight.chunk(2), dim=1).flatten(0, 1)
+        outputs, inputs = weight.shape
+        return Matrix(aligned_copy(weight) if inputs % 16 else weight, outputs, inputs, gated)
 
     def pack_vector(self, weight: Tensor) -> Tensor:
         return weight.to(self.device)
@@ -105,14 +129,11 @@ class GpuOps:
         return layers.embed(x, rows)
 
     def linear(self, x: Tensor, weight: Matrix) -> Tensor:
-        product = self._products.get((x.shape[0], weight.outputs, weight.inputs), self._fallback)
+        product = self._products.get((x.shape[0], weight.kind)) or self._fallbacks[weight.gated]
         return product(x, weight.data)
 
     def norm(self, residual: Tensor, update: Tensor | None, weight: Tensor, eps: float) -> Tensor:
         return layers.norm(residual, update, weight, eps)
-
-    def gate(self, x: Tensor) -> Tensor:
-        return layers.gate(x)
 
     def rope_and_cache(
         self, qkv: Tensor, angles: Tensor, norms: HeadNorms | None, cache: Cache, batch: Batch

@@ -6,6 +6,7 @@ from functools import partial
 import numpy as np
 import torch
 from torch import Tensor
+from triton.compiler.errors import CompilationError
 from triton.runtime.errors import OutOfResources
 
 from ..batch import BatchFormat, Spans
@@ -55,19 +56,22 @@ def admitted_products(
     reference: Product,
     candidates: Callable[[int], list[Product]],
 ) -> Iterator[tuple[Tensor, list[Product]]]:
-    """For each size: inputs of that many rows, and the candidates that match the reference."""
+    """For each size: inputs of that many rows, and the candidates that match the reference.
+
+    If none does, the reference itself must give those rows the bits that it gave them among more.
+    """
     x, weight = cancelling_inputs(like, max(sizes) + 1)
     expected = reference(x, weight)
     for size in sizes:
         rows = x[1 : size + 1]  # shifted, so that each row has another place in its tile
-        admitted = [
-            product
-            for product in candidates(size)
-            if _matches(partial(product, rows, weight), expected[1 : size + 1])
-        ]
-        if not admitted:
+        matches = partial(_matching, rows, weight, expected[1 : size + 1])
+        if not (admitted := matches(candidates(size)) or matches([reference])):
             raise _refusal(f"matrix product of {size} rows by {tuple(like.shape)}")
         yield rows, admitted
+
+
+def _matching(x: Tensor, weight: Tensor, wanted: Tensor, products: list[Product]) -> list[Product]:
+    return [product for product in products if _matches(partial(product, x, weight), wanted)]
 
 
 def admitted_attention(
@@ -122,7 +126,7 @@ def _attend_in_chunks(attention: Attention, qkv: Tensor, cache: Cache, chunk: in
 def _matches(run: Callable[[], Tensor], expected: Tensor) -> bool:
     try:
         return same_bits(run(), expected)
-    except OutOfResources:  # the tile needs more shared memory than this GPU has
+    except (OutOfResources, CompilationError):  # too large for this GPU, or for this Triton
         return False
 
 

@@ -9,7 +9,7 @@ from .. import slots
 from ..batch import Batch
 from ..slots import History, Rows, Settings
 from .arithmetic import mix
-from .launch import EXACT
+from .launch import begin, options
 
 NO_SLOT = tl.constexpr(batches.NO_SLOT)
 PENDING = tl.constexpr(batches.PENDING)
@@ -28,6 +28,7 @@ def _exchange_tokens(
     size: tl.tensor,
     max_length: tl.tensor,
 ) -> None:
+    begin()
     rows = tl.program_id(0) * _PIECE + tl.arange(0, _PIECE)
     slot, token = (
         tl.load(slots + rows, rows < size, NO_SLOT),
@@ -45,7 +46,7 @@ def exchange_tokens(history: History[Tensor], batch: Batch) -> Tensor:
     _exchange_tokens[(triton.cdiv(size, _PIECE.value),)](
         *(history.tokens, history.last_draw, batch.tokens, batch.slots, batch.positions),
         *(out, size, history.tokens.shape[1]),
-        **EXACT,
+        **options(),
     )
     return out
 
@@ -89,6 +90,7 @@ def commit(
     VOCABULARY: tl.constexpr,
 ) -> None:
     """One program for each row. It is a launch of its own, so no reader races with it."""
+    begin()
     slot = tl.load(rows.slot + tl.program_id(0)).to(tl.int64)
     settled = tl.load(rows.settled + tl.program_id(0))
     if (slot != NO_SLOT) & (settled > 0):

@@ -12,7 +12,7 @@ from .. import constants
 from ..batch import Batch
 from ..tensors import Cache, HeadNorms, Heads
 from .arithmetic import INFINITY
-from .launch import EXACT, new_rows
+from .launch import admit_next, begin, new_rows, options, wait
 
 BLOCK = tl.constexpr(constants.BLOCK)
 _PIECE = 1024  # elements for each program of an elementwise kernel
@@ -27,6 +27,7 @@ def _embed(
     stride: tl.tensor,
     PIECE: tl.constexpr,
 ) -> None:
+    begin()
     row, columns = tl.program_id(0).to(tl.int64), tl.program_id(1) * PIECE + tl.arange(0, PIECE)
     source = table + tl.load(tokens + row).to(tl.int64) * stride
     tl.store(
@@ -39,7 +40,7 @@ def embed(table: Tensor, tokens: Tensor) -> Tensor:
     out = new_rows(table, rows, width)
     assert table.stride(0) == out.stride(0)
     grid = rows, triton.cdiv(width, _PIECE)
-    _embed[grid](table, tokens, out, width, out.stride(0), _PIECE, **EXACT)
+    _embed[grid](table, tokens, out, width, out.stride(0), _PIECE, **options())
     return out
 
 
@@ -56,7 +57,9 @@ def _norm(
 ) -> None:
     columns = tl.arange(0, LANES)
     at, real = tl.program_id(0).to(tl.int64) * STRIDE + columns, columns < WIDTH
-    x, gain = tl.load(residual + at, real, 0), tl.load(weight + columns, real, 0)
+    gain = tl.load(weight + columns, real, 0)
+    begin()
+    x = tl.load(residual + at, real, 0)
     if update is not None:
         x = (x.to(tl.float32) + tl.load(update + at, real, 0).to(tl.float32)).to(x.dtype)
         tl.store(residual + at, x, real)
@@ -71,10 +74,16 @@ def norm(residual: Tensor, update: Tensor | None, weight: Tensor, eps: float) ->
     assert residual.stride(0) == out.stride(0) == (out if update is None else update).stride(0)
     _norm[(rows,)](
         *(residual, update, weight, out, eps, width, out.stride(0), lanes),
-        num_warps=min(max(lanes // 512, 1), 16),
-        **EXACT,
+        **options(num_warps=min(max(lanes // 512, 1), 16)),
     )
     return out
+
+
+@triton.jit
+def gated(pairs: tl.tensor) -> tl.tensor:
+    """[..., 2] of gates and values, already rounded to the activations' type."""
+    gates, values = tl.split(pairs.to(tl.float32))
+    return gates / (1 + tl.exp(-gates)) * values
 
 
 @triton.jit
@@ -86,20 +95,20 @@ def _gate(
     out_stride: tl.tensor,
     PIECE: tl.constexpr,
 ) -> None:
+    begin()
     pieces = tl.cdiv(width, PIECE)
-    row = (tl.program_id(0) // pieces).to(tl.int64)
-    columns = tl.program_id(0) % pieces * PIECE + tl.arange(0, PIECE)
-    source, real = x + row * x_stride + columns, columns < width
-    gates = tl.load(source, real, 0).to(tl.float32)
-    values = tl.load(source + width, real, 0).to(tl.float32)
-    tl.store(out + row * out_stride + columns, gates / (1 + tl.exp(-gates)) * values, real)
+    row, first = (tl.program_id(0) // pieces).to(tl.int64), tl.program_id(0) % pieces * PIECE
+    both, columns = 2 * first + tl.arange(0, 2 * PIECE), first + tl.arange(0, PIECE)
+    pairs = tl.load(x + row * x_stride + both, both < 2 * width, 0).reshape(PIECE, 2)
+    tl.store(out + row * out_stride + columns, gated(pairs), columns < width)
 
 
 def gate(x: Tensor) -> Tensor:
+    """Gates and values alternate along each row."""
     rows, width = x.shape[0], x.shape[1] // 2
     out = new_rows(x, rows, width)
     grid = (rows * triton.cdiv(width, _PIECE),)
-    _gate[grid](x, out, width, x.stride(0), out.stride(0), _PIECE, **EXACT)
+    _gate[grid](x, out, width, x.stride(0), out.stride(0), _PIECE, **options())
     return out
 
 
@@ -112,15 +121,22 @@ def _rotated(
     angles: tl.tensor,
     HALF: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
-    """Both halves of some heads, normed and rotated. `heads` points at the first halves."""
+    """Both halves of some heads, normed and rotated. `heads` points at the first halves.
+
+    It waits for the kernel before.
+    """
     columns = tl.arange(0, heads.shape[1])[None, :]
+    cos = tl.load(angles + columns, columns < HALF, 0)
+    sin = tl.load(angles + HALF + columns, columns < HALF, 0)
+    if gain is not None:
+        gain_a = tl.load(gain + columns, columns < HALF, 0).to(tl.float32)
+        gain_b = tl.load(gain + HALF + columns, columns < HALF, 0).to(tl.float32)
+    wait()
     a, b = tl.load(heads, real, 0).to(tl.float32), tl.load(heads + HALF, real, 0).to(tl.float32)
     if gain is not None:
         scale = tl.rsqrt(tl.sum(a * a + b * b, 1, keep_dims=True) / (2 * HALF) + eps)
-        a *= scale * tl.load(gain + columns, columns < HALF, 0).to(tl.float32)
-        b *= scale * tl.load(gain + HALF + columns, columns < HALF, 0).to(tl.float32)
-    cos = tl.load(angles + columns, columns < HALF, 0)
-    sin = tl.load(angles + HALF + columns, columns < HALF, 0)
+        a *= scale * gain_a
+        b *= scale * gain_b
     return a * cos - b * sin, b * cos + a * sin
 
 
@@ -153,8 +169,10 @@ def _rope_and_cache(
     TOGETHER: tl.constexpr,
 ) -> None:
     """Along axis 1, programs take TOGETHER query heads each, and then as many keys and values."""
+    admit_next()
     row, part = tl.program_id(0).to(tl.int64), tl.program_id(1)
     query_parts: tl.constexpr = (QUERY_HEADS + TOGETHER - 1) // TOGETHER
+    cell = tl.load(cells + row).to(tl.int64)
     angles += tl.load(positions + row).to(tl.int64) * (2 * HALF)
     columns = tl.arange(0, LANES)[None, :]
     if part < query_parts:
@@ -171,7 +189,6 @@ def _rope_and_cache(
         a, b = _rotated(source, real, key_gain, eps, angles, HALF)
         source += KV_HEADS * 2 * HALF
         first, second = tl.load(source, real, 0), tl.load(source + HALF, real, 0)
-        cell = tl.load(cells + row).to(tl.int64)
         at = ((cell // BLOCK * KV_HEADS + heads) * BLOCK + cell % BLOCK) * CACHE_STRIDE + columns
         _store_pair(keys + at, values + at, a, first, real)
         _store_pair(keys + at + HALF, values + at + HALF, b, second, real)
@@ -187,8 +204,7 @@ def rope_and_cache(
         *(cache.keys, cache.values, batch.positions, batch.cells),
         *(qkv.stride(0), cache.keys.stride(0), heads.query, heads.kv, half),
         *(triton.next_power_of_2(half), together),
-        num_warps=2,
-        **EXACT,
+        **options(num_warps=2),
     )
 
 
@@ -202,6 +218,7 @@ def _copy_block(
     SIZE: tl.constexpr,
     PIECE: tl.constexpr,
 ) -> None:
+    begin()
     at = tl.program_id(1) * layer_stride + tl.program_id(0) * PIECE + tl.arange(0, PIECE)
     tl.store(keys + target * SIZE + at, tl.load(keys + source * SIZE + at))
     tl.store(values + target * SIZE + at, tl.load(values + source * SIZE + at))
@@ -210,5 +227,5 @@ def _copy_block(
 def copy_block(cache: Cache, source: int, target: int, heads: Heads) -> None:
     size = heads.kv * constants.BLOCK * cache.keys.stride(1)  # a multiple of 64 · 16
     _copy_block[size // _PIECE, len(cache.keys)](
-        cache.keys, cache.values, cache.keys.stride(0), source, target, size, _PIECE, **EXACT
+        cache.keys, cache.values, cache.keys.stride(0), source, target, size, _PIECE, **options()
     )

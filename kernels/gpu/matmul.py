@@ -6,7 +6,7 @@ split-K. Tensor cores then give the same bits for any tile. That is observed, no
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 import triton
@@ -14,11 +14,12 @@ import triton.language as tl
 from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from .launch import EXACT, new_rows
+from .launch import admit_next, new_rows, options, wait
+from .layers import gate, gated
 
 Product = Callable[[Tensor, Tensor], Tensor]  # x [rows, inputs], weight [outputs, inputs]
 
-_STRIP = tl.constexpr(8)  # row tiles that sweep the weight together, so that it is read from L2
+_STRIP = tl.constexpr(2048)  # rows that sweep the weight together, so that it is read from L2
 
 
 @triton.jit(do_not_specialize=["m"])
@@ -34,11 +35,15 @@ def _product(
     COLUMNS: tl.constexpr,
     DEPTH: tl.constexpr,
     SWAP: tl.constexpr,
+    GATED: tl.constexpr,
 ) -> None:
-    per_strip = _STRIP * tl.cdiv(n, COLUMNS)
-    strip, index = tl.program_id(0) // per_strip * _STRIP, tl.program_id(0) % per_strip
-    height = tl.minimum(tl.cdiv(m, ROWS) - strip, _STRIP)
+    admit_next()
+    tall: tl.constexpr = _STRIP // ROWS
+    per_strip = tall * tl.cdiv(n, COLUMNS)
+    strip, index = tl.program_id(0) // per_strip * tall, tl.program_id(0) % per_strip
+    height = tl.minimum(tl.cdiv(m, ROWS) - strip, tall)
     row, column = (strip + index % height) * ROWS, index // height * COLUMNS
+    wait()
     total = tl.zeros((COLUMNS, ROWS) if SWAP else (ROWS, COLUMNS), tl.float32)
     for at in range(0, k, DEPTH):
         xs, ws = x.load([row, at]), w.load([column, at])  # zero beyond the edges
@@ -46,10 +51,12 @@ def _product(
             total = tl.dot(ws, xs.T, total, input_precision="ieee")
         else:
             total = tl.dot(xs, ws.T, total, input_precision="ieee")
-    if SWAP:
-        total = total.T
-    rows, columns = row + tl.arange(0, ROWS)[:, None], column + tl.arange(0, COLUMNS)[None, :]
-    tl.store(out + rows.to(tl.int64) * stride + columns, total, (rows < m) & (columns < n))
+    result = (total.T if SWAP else total).to(out.dtype.element_ty)
+    if GATED:
+        result, column, n = gated(result.reshape(ROWS, COLUMNS // 2, 2)), column // 2, n // 2
+    rows = row + tl.arange(0, ROWS)[:, None]
+    columns = column + tl.arange(0, result.shape[1])[None, :]
+    tl.store(out + rows.to(tl.int64) * stride + columns, result, (rows < m) & (columns < n))
 
 
 @dataclass(frozen=True)
@@ -60,19 +67,36 @@ class Tile:
     warps: int
     stages: int
     swap: bool = False  # weights on the left, where Hopper's wide instruction wants 64 rows
+    gated: bool = False
 
     def __call__(self, x: Tensor, weight: Tensor) -> Tensor:
         m, (n, k) = x.shape[0], weight.shape
-        out = new_rows(x, m, n)
+        out = new_rows(x, m, n // 2 if self.gated else n)
         _product[(triton.cdiv(m, self.rows) * triton.cdiv(n, self.columns),)](
-            TensorDescriptor.from_tensor(x, [self.rows, self.depth]),
+            TensorDescriptor(x, [_readable_rows(x), k], [x.stride(0), 1], [self.rows, self.depth]),
             TensorDescriptor.from_tensor(weight, [self.columns, self.depth]),
-            *(out, m, n, k, out.stride(0), self.rows, self.columns, self.depth, self.swap),
-            num_warps=self.warps,
-            num_stages=self.stages,
-            **EXACT,
+            *(out, m, n, k, out.stride(0)),
+            *(self.rows, self.columns, self.depth, self.swap, self.gated),
+            **options(num_warps=self.warps, num_stages=self.stages),
         )
         return out
+
+
+def _readable_rows(x: Tensor) -> int:
+    """Those of `x` and any that follow in its storage. What they hold reaches no result.
+
+    The copy engine is slow at filling in the part of a tile that lies beyond a tensor.
+    """
+    elements = x.untyped_storage().nbytes() // x.element_size() - int(x.storage_offset())
+    return max(len(x), elements // x.stride(0))
+
+
+@dataclass(frozen=True)
+class ThenGate:
+    product: Product
+
+    def __call__(self, x: Tensor, weight: Tensor) -> Tensor:
+        return gate(self.product(x, weight))
 
 
 def torch_product(x: Tensor, weight: Tensor) -> Tensor:
@@ -98,18 +122,20 @@ def cublaslt_product(x: Tensor, weight: Tensor) -> Tensor:
 
 
 _TILES = (
-    Tile(16, 32, 256, warps=2, stages=6),
+    Tile(16, 64, 128, warps=4, stages=5, swap=True),
     Tile(16, 64, 256, warps=4, stages=5, swap=True),
     Tile(16, 128, 128, warps=4, stages=5, swap=True),
-    Tile(32, 32, 256, warps=4, stages=6),
     Tile(32, 64, 256, warps=4, stages=4, swap=True),
     Tile(32, 128, 128, warps=4, stages=5, swap=True),
+    Tile(64, 16, 256, warps=4, stages=4),
     Tile(64, 32, 256, warps=4, stages=4),
     Tile(64, 64, 128, warps=4, stages=6),
     Tile(64, 128, 128, warps=4, stages=4),
+    Tile(128, 64, 128, warps=4, stages=4),
     Tile(128, 128, 64, warps=4, stages=5),
-    Tile(128, 256, 64, warps=8, stages=4),
 )
+# On many rows, cuBLASLt is beaten only by saving the gate's kernel.
+_WIDE = Tile(128, 256, 64, warps=8, stages=4)
 
 
 def reference(dtype: torch.dtype) -> Tile:
@@ -119,9 +145,12 @@ def reference(dtype: torch.dtype) -> Tile:
     return Tile(64, 64, 64, warps=4, stages=4)
 
 
-def candidates(dtype: torch.dtype, rows: int) -> list[Product]:
-    """Products that might be the fastest for this many rows."""
+def candidates(dtype: torch.dtype, rows: int, gated: bool = False) -> list[Product]:
+    """Products that might be the fastest for this many rows. Tiles apply a gate themselves."""
     if dtype == torch.float32:  # no tensor cores, so little to gain
-        return [reference(dtype)]
-    tiles = [t for t in _TILES if t.rows < 2 * rows and (rows <= 4 * t.rows or t.rows == 128)]
-    return [reference(dtype), *tiles, cublaslt_product]
+        return []
+    tiles = [tile for tile in _TILES if rows / 4 <= tile.rows < 2 * rows]
+    if not gated:
+        return [*tiles, cublaslt_product]
+    tiles += [_WIDE] if rows > _WIDE.rows else []
+    return [*(replace(tile, gated=True) for tile in tiles), ThenGate(cublaslt_product)]

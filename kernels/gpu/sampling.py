@@ -34,7 +34,7 @@ from .arithmetic import (
     weight,
 )
 from .history import NO_SLOT, SEEN, commit, context_at
-from .launch import EXACT
+from .launch import begin, options
 from .truncation import CHUNK, GROUP, chunk_peak, staged_slot
 from .workspace import Stage, Summary, new_stage, new_summary
 
@@ -124,6 +124,7 @@ def _scan(
     VOCABULARY: tl.constexpr,
     PLAIN: tl.constexpr,
 ) -> None:
+    begin()
     chunk, row = tl.program_id(0), tl.program_id(1).to(tl.int64)
     slot, length = tl.load(rows.slot + row).to(tl.int64), tl.load(rows.position + row) + 1
     if slot != NO_SLOT:
@@ -163,6 +164,7 @@ def _draw_staged(
     stage: "Stage[tl.tensor]",
     max_length: tl.tensor,
 ) -> None:
+    begin()
     chunk, row = tl.program_id(0), tl.program_id(1).to(tl.int64)
     slot = staged_slot(settings, rows, row)
     if slot != NO_SLOT:
@@ -233,6 +235,7 @@ def _finish(
     CHUNKS: tl.constexpr,
     LANES: tl.constexpr,
 ) -> None:
+    begin()
     row = tl.program_id(0).to(tl.int64)
     slot, length = tl.load(rows.slot + row).to(tl.int64), tl.load(rows.position + row) + 1
     if slot != NO_SLOT:
@@ -275,23 +278,23 @@ def read(
     (count, vocabulary), max_length = logits.shape, history.tokens.shape[1]
     summary, stage = new_summary(logits), new_stage(logits[:1] if plain else logits)
     chunks, stride, state = summary.winner.shape[1], logits.stride(0), (settings, history, rows)
-    commit[(count,)](*state, max_length, vocabulary, **EXACT)
+    commit[(count,)](*state, max_length, vocabulary, **options())
     _scan[chunks, count](
         *(logits, *state, summary, stage, stride, max_length, drawable, vocabulary, plain),
         # Capping the registers of the variant with penalties lets more programs share an SM.
         **({"num_warps": 4} if plain else {"num_warps": 8, "maxnreg": 64}),
-        **EXACT,
+        **options(),
     )
     if not plain:
         groups = stage.group_peaks.shape[1]
         lanes = triton.next_power_of_2(groups)
-        truncation.bound[(count,)](*state, stage, max_length, groups, lanes, num_warps=1, **EXACT)
-        truncation.sift[chunks, count](settings, rows, stage, num_warps=4, **EXACT)
+        truncation.bound[(count,)](*state, stage, max_length, groups, lanes, **options(num_warps=1))
+        truncation.sift[chunks, count](settings, rows, stage, **options(num_warps=4))
         width = stage.candidates.shape[1]
-        truncation.cut[(count,)](settings, rows, stage, width, COLUMNS=512, num_warps=8, **EXACT)
-        _draw_staged[chunks, count](*state, summary, stage, max_length, num_warps=4, **EXACT)
+        truncation.cut[(count,)](settings, rows, stage, width, COLUMNS=512, **options(num_warps=8))
+        _draw_staged[chunks, count](*state, summary, stage, max_length, **options(num_warps=4))
     _finish[(count,)](
         *(logits, *state, summary, stage, out, stride, out.tokens.stride(0), max_length),
         *(vocabulary, chunks, triton.next_power_of_2(chunks)),
-        **EXACT,
+        **options(),
     )

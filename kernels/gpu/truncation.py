@@ -25,6 +25,7 @@ from .arithmetic import (
     weight,
 )
 from .history import NO_SLOT, top_p_at
+from .launch import begin
 from .workspace import Stage
 
 CHUNK = tl.constexpr(constants.CHUNK)
@@ -66,6 +67,7 @@ def bound(
     GROUPS: tl.constexpr,
     LANES: tl.constexpr,
 ) -> None:
+    begin()
     row = tl.program_id(0)
     slot = staged_slot(settings, rows, row)
     if slot != NO_SLOT:
@@ -115,6 +117,7 @@ def _number(chosen: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
 def sift(
     settings: "Settings[tl.tensor]", rows: "Rows[tl.tensor]", stage: "Stage[tl.tensor]"
 ) -> None:
+    begin()
     chunk, row = tl.program_id(0), tl.program_id(1).to(tl.int64)
     slot = staged_slot(settings, rows, row)
     if slot != NO_SLOT:
@@ -242,6 +245,7 @@ def cut(
     WIDTH: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
+    begin()
     row = tl.program_id(0).to(tl.int64)
     slot = staged_slot(settings, rows, row)
     if slot != NO_SLOT:

@@ -225,3 +225,17 @@ def test_a_closed_llm_says_so(tiny_llama):
         pass
     with pytest.raises(RuntimeError, match="closed"):
         llm.generate("a")
+
+
+def test_news_that_is_held_back_comes_in_fewer_chunks_and_none_is_lost(tiny_llama):
+    llm, params = (
+        LLM(tiny_llama, device="cpu"),
+        SamplingParams(seed=1, max_tokens=30, ignore_eos=True),
+    )
+    engine, chunks = llm.engine, []
+    engine.add(engine.intake.request([5], params.per_prompt(1)[0], stream=True))
+    while engine.busy:
+        chunks += [update.outputs[0] for update in engine.step(hold=engine.stats.steps != 9)]
+    [whole] = llm.generate([[5]], params)[0].outputs
+    assert [chunk.token_ids for chunk in chunks] == [whole.token_ids[:10], whole.token_ids[10:]]
+    assert "".join(chunk.text for chunk in chunks) == whole.text

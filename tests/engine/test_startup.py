@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
-from traffic import among, probes
+from traffic import among, plain_probes, probes
 
 from isotoken import LLM, RequestError, SamplingParams, StartupError
 from isotoken.engine.model.dummy import DummyWeights
@@ -192,8 +192,8 @@ def test_dummy_weights_need_only_a_config(config_only):
 def test_the_cpus_bits_are_those_of_this_numerics_version(config_only):
     """If this fails, replies have changed: raise NUMERICS_VERSION, and record the new digest."""
     with LLM(config_only, device="cpu", load_format="dummy") as llm:
-        digest = hashlib.sha256(json.dumps(among(llm, probes(), [])).encode()).hexdigest()
-    assert (NUMERICS_VERSION, digest[:16]) == (1, "4b6487e761c1155a")
+        digest = hashlib.sha256(json.dumps(among(llm, plain_probes(), [])).encode()).hexdigest()
+    assert (NUMERICS_VERSION, digest[:16]) == (2, "4b6487e761c1155a")
 
 
 def test_dummy_weights_are_near_normal_and_the_same_on_every_device(device):
@@ -212,3 +212,12 @@ def test_the_rope_table_is_right_to_the_last_place_at_long_contexts():
     np.testing.assert_allclose(
         table, np.hstack([np.cos(angles), np.sin(angles)]), atol=6e-8, rtol=0
     )
+
+
+def test_the_bits_of_beams_selects_and_grammars_are_those_of_this_numerics_version(config_only):
+    """This also fails if llguidance's masks change."""
+    models.sentencepiece_tokenizer().save_pretrained(config_only)
+    with LLM(config_only, device="cpu", load_format="dummy") as llm:
+        replies = among(llm, probes()[len(plain_probes()) :], [])
+    digest = hashlib.sha256(json.dumps(replies).encode()).hexdigest()
+    assert (NUMERICS_VERSION, digest[:16]) == (2, "2f57f52d18217295")

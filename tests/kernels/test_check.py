@@ -37,7 +37,11 @@ def test_a_planted_split_k_product_is_refused(device, dtype, inputs):
 
 
 def test_start_up_is_refused_when_no_product_matches(device):
-    reference = reference_product(device, torch.bfloat16)
+    exact = reference_product(device, torch.bfloat16)
+
+    def reference(x, weight):  # which itself changes with the number of rows
+        return split_k(x, weight).bfloat16() if len(x) == 16 else exact(x, weight)
+
     like = torch.empty(48, 256, dtype=torch.bfloat16, device=device)
     candidates = [lambda x, weight: split_k(x, weight).bfloat16()]
     with pytest.raises(StartupError, match="--no-deterministic"):

@@ -25,10 +25,11 @@ def run(script, argument, **environment):
 )
 @pytest.mark.parametrize("check", ["layers", "attention", "sampler"])
 def test_interpreted_kernels_agree_with_the_cpu(check):
-    run("interpret_kernels.py", check, TRITON_INTERPRET="1")
+    run("interpret_kernels.py", check, TRITON_INTERPRET="1", CUDA_VISIBLE_DEVICES="")
 
 
 @pytest.mark.parametrize("architecture", ["80", "90"])
 def test_every_kernel_compiles(architecture):
     compiled = set(run("compile_kernels.py", architecture).split())
     assert {"_product", "_attend", "_merge_parts", "_scan", "cut", "_finish"} <= compiled
+    assert ("_attend_whole" in compiled) == (architecture == "90")

@@ -38,9 +38,10 @@ def check_norm_and_gate(ops, dtype):
     assert_close(residual, total)
     assert_close(normed, total / (total.square().mean(1, keepdim=True) + 0.5).sqrt() * exact(gain))
     assert same_bits(ops.norm(rows_of(ops, residual[4:5]), None, gain, 0.5), normed[4:5])
-    x = rows_of(ops, noise(4, 9, 2 * 1031) * 8)
-    gates, values = exact(x).chunk(2, dim=1)
-    assert_close(ops.gate(x), torch.nn.functional.silu(gates) * values)
+    x, weight = rows_of(ops, noise(4, 9, 40)), noise(5, 2 * 1031, 40).to(dtype)
+    gates, values = exact(ops.linear(x, ops.pack(weight))).chunk(2, dim=1)
+    gated = ops.linear(x, ops.pack(weight, gated=True))
+    assert_close(gated, torch.nn.functional.silu(gates) * values)
 
 
 class AttentionCase:
