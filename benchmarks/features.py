@@ -79,11 +79,13 @@ def transformers_beams(model: str, runs: int) -> float:
 
 def report_json(llm: LLM, runs: int) -> None:
     speculator, llm.engine.speculator = llm.engine.speculator, None  # it would guess the keys
+    before = llm.engine.stats.steps
     free, constrained = (
         median_seconds(generating(llm, 32, PROMPT, temperature=0.8, max_tokens=256, **more), runs)
         for more in ({"ignore_eos": True}, {"structured_outputs": {"json": RECORDS}})
     )
-    llm.engine.speculator = speculator
+    llm.engine.speculator, repeated = speculator, (llm.engine.stats.steps - before) / runs - 2 * 256
+    print(f"late masks added {repeated:.0f} steps to 256")
     print(f"32 requests: {free:.3f} s free, {constrained:.3f} s as JSON: {constrained / free:.3f}")
 
 

@@ -65,7 +65,7 @@ class Engine:
         self._owners: dict[Sequence, Task] = {}
         self._touched: dict[int, Task] = {}  # tasks that may have news
         self._failures: list[Update] = []
-        self._masks = Masks()
+        self._masks = Masks(self.intake.grammars)
         self._in_flight: _InFlight | None = None
         self._silent: set[int] = set()  # requests with no token yet
         self.milestones = Milestones()  # of the last step

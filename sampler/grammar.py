@@ -26,6 +26,7 @@ _LIMITS = LLParserLimits(verbose_errors=False)
 # ordinary stack. Only the pages in use take memory.
 _STACK_BYTES = 512 * 2**20
 _STARTING_THREADS = threading.Lock()
+QUICK_THREADS = min(max(2, (os.cpu_count() or 1) // 2), 8)
 _CACHED = 64  # compiled grammars
 
 
@@ -72,7 +73,7 @@ class _Tokens:
 class Grammars:
     """Compiles grammars for one vocabulary, and owns the threads on which they run.
 
-    llguidance releases the GIL. Compiling has threads of its own, so it never delays a mask.
+    llguidance releases the GIL. Compiling and slow masks have threads apart from the rest.
     """
 
     def __init__(
@@ -93,8 +94,8 @@ class Grammars:
             return state
 
         self._compiled = compiled
-        self.compilers = _threads(2, "grammar-compiler")
-        self.workers = _threads(min(max(2, (os.cpu_count() or 1) // 2), 8), "grammar")
+        self.slow_threads = _threads(2, "grammar-slow")
+        self.quick_threads = _threads(QUICK_THREADS, "grammar")
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Grammars, self._arguments
@@ -105,7 +106,7 @@ class Grammars:
 
     def problem(self, grammar: Grammar) -> str:
         """Why a grammar cannot be served, or nothing. Waits while it compiles."""
-        state = self.compilers.submit(self.start, grammar).result()
+        state = self.slow_threads.submit(self.start, grammar).result()
         return explain(state.error) if state.error else ""
 
 

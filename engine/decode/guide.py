@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Callable
-from concurrent.futures import Executor, Future
+from concurrent.futures import Future
 from functools import partial
 from typing import Self
 
@@ -10,7 +10,7 @@ from ...kernels.ops import Ints
 from ...sampler.grammar import Grammars, GrammarState, explain
 from ...sampler.structured import Grammar
 
-PATIENCE = 0.005  # seconds that a step waits for its masks
+SLOW = 0.005  # seconds
 
 
 class Guide:
@@ -20,30 +20,27 @@ class Guide:
     met at the same token.
     """
 
-    def __init__(
-        self,
-        grammars: Grammars,
-        grammar: Grammar,
-        reach: Callable[[], GrammarState],
-        threads: Executor,
-        slow: bool,
-    ) -> None:
+    def __init__(self, grammar: Grammar, reach: Callable[[], GrammarState], at_start: bool) -> None:
         self.grammar = grammar
-        self.slow = slow  # the last masks took longer than a step will wait
-        self._grammars, self._reach, self._threads = grammars, reach, threads
-        self._job: Future[list[Ints]] | None = None
+        self.at_start = at_start  # its grammar may still have to compile
+        self.slow = False  # the last span's masks took long
+        self.guesses: list[int] | None = None  # set when its masks are asked for
+        # They end at the first guess that the grammar forbids, which no draw can equal.
+        self.masks: Future[list[Ints]] = Future()
+        self._reach = reach
         self._states: list[GrammarState] = []
-        self._at_start = threads is grammars.compilers
 
     @classmethod
     def start(cls, grammars: Grammars, grammar: Grammar) -> Self:
-        return cls(grammars, grammar, partial(grammars.start, grammar), grammars.compilers, False)
+        return cls(grammar, partial(grammars.start, grammar), at_start=True)
 
-    def masks(self, guesses: list[int]) -> Future[list[Ints]]:
-        """They end at the first guess that the grammar forbids, which no draw can equal."""
-        if self._job is None:
-            self._job = self._threads.submit(self._walk, guesses)
-        return self._job
+    def work(self) -> None:
+        """Fill in `masks`, on one of the grammars' threads."""
+        if self.masks.set_running_or_notify_cancel():
+            try:
+                self.masks.set_result(self._walk())
+            except BaseException as error:
+                self.masks.set_exception(error)
 
     @property
     def rows(self) -> int:
@@ -52,9 +49,11 @@ class Guide:
 
     def after(self, drawn: list[int], last_use: bool) -> "Guide":
         """The guide for the next span. All of `drawn` but the last are this one's guesses."""
-        state, shared = self._states[len(drawn) - 1], self._at_start and len(drawn) == 1
+        state, shared = self._states[len(drawn) - 1], self.at_start and len(drawn) == 1
         reach = partial(state.after, drawn[-1], last_use and not shared)
-        return Guide(self._grammars, self.grammar, reach, self._grammars.workers, self.slow)
+        following = Guide(self.grammar, reach, at_start=False)
+        following.slow = self.slow
+        return following
 
     def dead_end(self, guesses: int) -> str:
         """Why nothing could be drawn after that many guesses."""
@@ -62,12 +61,13 @@ class Guide:
             return f"the grammar failed partway: {explain(error)}"
         return "no token is left to draw: the grammar and allowed_token_ids rule out every one"
 
-    def _walk(self, guesses: list[int]) -> list[Ints]:
-        began, states = time.thread_time(), [self._reach()]
-        for guess in guesses:
+    def _walk(self) -> list[Ints]:
+        began, used, states = time.perf_counter(), time.thread_time(), [self._reach()]
+        for guess in self.guesses or ():
             if not states[-1].allows(guess):
                 break
             states.append(states[-1].after(guess))
-        self._states = states
-        self.slow = not self._at_start and time.thread_time() - began > PATIENCE
+        # The first clock also counts waiting for the GIL, and the second may tick coarsely.
+        seconds = min(time.perf_counter() - began, time.thread_time() - used)
+        self._states, self.slow = states, seconds > SLOW and not self.at_start
         return [state.mask for state in states]

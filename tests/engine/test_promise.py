@@ -184,7 +184,7 @@ def test_whether_forks_copy_their_blocks_or_masks_come_late(start, expected, ove
         ready = gather(self, guides)
         if ready and llm.engine.stats.steps % 3 == 0:
             late.append(sequence := next(iter(ready)))
-            self.late[sequence] = guides[sequence].masks([])
+            self.late[sequence] = guides[sequence].masks
             del ready[sequence]
         return ready
 
