@@ -131,7 +131,7 @@ class Engine:
         if request.max_tokens == 0:
             return Score(request, salt)
         intake = self.intake
-        kit = Toolkit(intake.tokenizer, intake.vocabulary.eos_ids, intake.grammars, self.speculator)
+        kit = Toolkit(intake.tokenizer, intake.vocabulary.eos_ids, self.speculator)
         return (BeamSearch if request.sampling.beam_width > 1 else Generate)(request, salt, kit)
 
     def _launch(self) -> Trunk | None:

@@ -2,6 +2,7 @@
 
 import logging
 import time
+from collections.abc import Callable
 
 import torch
 
@@ -32,16 +33,17 @@ _STEP_TOKENS = {"cuda": 8192, "cpu": 512}
 _SPEC_TOKENS = 4
 
 
-def start_engine(config: EngineConfig) -> Engine:
+def start_engine(config: EngineConfig, share: Callable[[Intake], None] = lambda _: None) -> Engine:
+    """`share` gets the intake before the weights load, so that a server can prepare meanwhile."""
     try:
-        return _start(config)
+        return _start(config, share)
     except torch.OutOfMemoryError as error:
         raise StartupError(
             f"the GPU has too little free memory for {config.model} with these settings"
         ) from error
 
 
-def _start(config: EngineConfig) -> Engine:
+def _start(config: EngineConfig, share: Callable[[Intake], None]) -> Engine:
     began, device = time.monotonic(), _device(config.device)
     served = StoredModel.open(config.model, config.revision)
     length = _max_length(config, served.spec)
@@ -51,6 +53,9 @@ def _start(config: EngineConfig) -> Engine:
     models = [served, *([served.draft(config.spec_model)] if config.spec_model else [])]
     weights = [model.weights(dummy=config.load_format == "dummy") for model in models]
     dtypes = [each.dtype if config.dtype == "auto" else DTYPES[config.dtype] for each in weights]
+    grammars = _grammars(served.tokenizer, vocabulary)
+    intake = Intake(served.tokenizer, template, vocabulary, length, config.max_num_seqs, grammars)
+    share(intake)
     _log.info("Loading %s. The first start also compiles kernels, for about a minute", config.model)
     tokens = config.max_num_batched_tokens or _STEP_TOKENS[device.type]
     capacity = Capacity(config.max_num_seqs, tokens, length)
@@ -68,8 +73,6 @@ def _start(config: EngineConfig) -> Engine:
         max_model_len=length,
         arithmetic=decoders[0].ops.arithmetic,
     )
-    grammars = _grammars(served.tokenizer, vocabulary)
-    intake = Intake(served.tokenizer, template, vocabulary, length, config.max_num_seqs, grammars)
     _log.info(
         "Loaded %s on %s in %.1f s: %s, a cache of %d tokens, fingerprint %s",
         *(config.model, device, time.monotonic() - began, dtypes[0], blocks * BLOCK, identity),

@@ -6,15 +6,18 @@ EOS where the text is complete. It depends on nothing but the grammar and the to
 
 import os
 import threading
-from collections.abc import Collection, Sequence
+from collections import OrderedDict
+from collections.abc import Collection, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import lru_cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
-from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
+from llguidance import LLExecutor, LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
+from llguidance.numpy import fill_next_token_bitmask_par
 
+from ..kernels.ops import Ints
 from .structured import Grammar
 
 # Otherwise, where only one text can follow, llguidance allows only the tokenizer's spelling of it.
@@ -24,37 +27,26 @@ _NO_FORCING = '\n%llguidance {"no_forcing": true}\n'
 _LIMITS = LLParserLimits(verbose_errors=False)
 # llguidance recurses through a grammar's rules, and the longest that we take would overflow an
 # ordinary stack. Only the pages in use take memory.
-_STACK_BYTES = 512 * 2**20
+_STACK_BYTES = 256 * 2**20
 _STARTING_THREADS = threading.Lock()
-QUICK_THREADS = min(max(2, (os.cpu_count() or 1) // 2), 8)
-_CACHED = 64  # compiled grammars
+_CHECKED = 64  # grammars whose verdict is remembered
 
 
-class GrammarState:
-    """A place in a grammar. If `error` is set, its mask allows nothing.
+class GrammarState(NamedTuple):
+    """A place in a grammar. If `error` is set, its mask allows nothing."""
 
-    Make states on the threads of `Grammars` only.
-    """
-
-    def __init__(self, matcher: LLMatcher, words: int) -> None:
-        self._matcher = matcher
-        self.mask = np.frombuffer(matcher.compute_bitmask(), np.int32, words)
-        self.error = matcher.get_error()
-        if self.error:
-            self.mask = np.zeros_like(self.mask)
+    matcher: LLMatcher
+    mask: Ints
+    error: str
 
     def allows(self, token: int) -> bool:
         return bool(self.mask[token >> 5] >> (token & 31) & 1)
 
-    def after(self, token: int, last_use: bool = False) -> "GrammarState":
-        """The token must be allowed, since a matcher never recovers from one that is not.
 
-        `last_use` saves a copy, whose cost grows with the text, and spoils this state.
-        """
-        assert self.allows(token)
-        matcher = self._matcher if last_use else self._matcher.deep_copy()
-        matcher.consume_token(token)
-        return GrammarState(matcher, len(self.mask))
+class Move(NamedTuple):
+    state: GrammarState
+    token: int  # which must be allowed, since a matcher never recovers from one that is not
+    last_use: bool = False  # saves a copy, whose cost grows with the text, and spoils the state
 
 
 @dataclass(frozen=True)
@@ -83,31 +75,56 @@ class Grammars:
         padded = [*pieces[:size], *[b""] * (size - len(pieces))]
         marked = sorted(token for token in {*special, *eos_ids} if token < size)
         tokens = TokenizerWrapper(_Tokens(padded, marked, min(eos_ids)))
-        tokenizer, words = LLTokenizer(tokens, eos_token=sorted(eos_ids)), -(-size // 32)
-
-        @lru_cache(_CACHED)
-        def compiled(lark: str) -> GrammarState:
-            matcher = LLMatcher(tokenizer, lark + _NO_FORCING, log_level=0, limits=_LIMITS)
-            warnings = matcher.get_grammar_warnings()  # each is about something that it ignores
-            state = GrammarState(matcher, words)
-            state.error = state.error or "; ".join(warnings)
-            return state
-
-        self._compiled = compiled
-        self.slow_threads = _threads(2, "grammar-slow")
-        self.quick_threads = _threads(QUICK_THREADS, "grammar")
+        self._tokenizer = LLTokenizer(tokens, eos_token=sorted(eos_ids))
+        self._words = -(-size // 32)
+        self._problems: OrderedDict[str, str] = OrderedDict()
+        count = min(max(2, (os.cpu_count() or 1) // 2), 8)
+        with _large_stacks():
+            self.slow_threads = _started(count, "grammar-slow")
+            self.quick_threads = _started(count, "grammar")
+            self._executor = LLExecutor(count)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Grammars, self._arguments
 
-    def start(self, grammar: Grammar) -> GrammarState:
-        """The state before any token. It is shared, so no use of it is the last."""
-        return self._compiled(grammar.lark)
-
     def problem(self, grammar: Grammar) -> str:
         """Why a grammar cannot be served, or nothing. Waits while it compiles."""
-        state = self.slow_threads.submit(self.start, grammar).result()
-        return explain(state.error) if state.error else ""
+        problem = self._problems.get(grammar.lark)
+        if problem is None:
+            problem = explain(self.slow_threads.submit(self.start, grammar).result().error)
+            self._problems[grammar.lark] = problem
+            if len(self._problems) > _CHECKED:
+                self._problems.popitem(last=False)
+        return problem
+
+    def start(self, grammar: Grammar) -> GrammarState:
+        """Compile anew for each sequence, on one of our threads.
+
+        A matcher's copies share its lexer, which has one lock, and one limit that spoils them all.
+        """
+        lark = grammar.lark + _NO_FORCING
+        matcher = LLMatcher(self._tokenizer, lark, log_level=0, limits=_LIMITS)
+        warnings = matcher.get_grammar_warnings()  # each is about something that it would ignore
+        [state] = self._states([matcher])
+        return state._replace(error=state.error or "; ".join(warnings))
+
+    def advance(self, moves: Sequence[Move]) -> list[GrammarState]:
+        """Make moves side by side, in native threads. Call it on one of our threads."""
+        assert all(state.allows(token) for state, token, _ in moves)
+        matchers = [
+            state.matcher if last else state.matcher.deep_copy() for state, _, last in moves
+        ]
+        tokens = [move.token for move in moves]
+        self._executor.consume_token_par(list(zip(matchers, tokens, strict=True)))
+        return self._states(matchers)
+
+    def _states(self, matchers: list[LLMatcher]) -> list[GrammarState]:
+        masks = np.empty((len(matchers), self._words), np.int32)
+        placed = [(matcher, row) for row, matcher in enumerate(matchers)]
+        fill_next_token_bitmask_par(self._executor, placed, masks)
+        errors = [matcher.get_error() for matcher in matchers]
+        masks[list(map(bool, errors))] = 0
+        return list(map(GrammarState, matchers, masks, errors))
 
 
 def explain(error: str) -> str:
@@ -119,14 +136,22 @@ def explain(error: str) -> str:
     return " ".join(message.partition(" Enable 'coerce_one_of'")[0].split())[:500]
 
 
-def _threads(count: int, name: str) -> ThreadPoolExecutor:
-    """A pool whose threads all start now, since the stack's size is a global setting."""
-    pool, everyone = ThreadPoolExecutor(count, name), threading.Barrier(count)
+@contextmanager
+def _large_stacks() -> Iterator[None]:
+    """For threads that start inside the block. Both settings are global, so they are put back."""
     with _STARTING_THREADS:
-        usual = threading.stack_size(_STACK_BYTES)
+        usual, native = threading.stack_size(_STACK_BYTES), os.environ.get("RUST_MIN_STACK")
+        os.environ["RUST_MIN_STACK"] = str(_STACK_BYTES)
         try:
-            for _ in range(count):
-                pool.submit(everyone.wait)
+            yield
         finally:
             threading.stack_size(usual)
+            del os.environ["RUST_MIN_STACK"]
+            os.environ.update({} if native is None else {"RUST_MIN_STACK": native})
+
+
+def _started(count: int, name: str) -> ThreadPoolExecutor:
+    pool, everyone = ThreadPoolExecutor(count, name), threading.Barrier(count)
+    for _ in range(count):
+        pool.submit(everyone.wait)
     return pool

@@ -5,7 +5,6 @@ import pickle
 from dataclasses import dataclass
 from typing import Any, BinaryIO
 
-from ..engine.intake import Intake
 from ..engine.request import Request, Update
 from ..engine.stats import Milestones, Stats
 
@@ -14,9 +13,8 @@ _HEADER = 8  # bytes that give the pickle's length
 
 @dataclass(frozen=True)
 class Ready:
-    """The engine's first message, unless that is a StartupError."""
+    """The engine first sends its `Intake`, and then this. A StartupError can replace either."""
 
-    intake: Intake
     fingerprint: str
 
 

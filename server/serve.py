@@ -8,7 +8,7 @@ import logging
 import signal
 import socket
 from collections.abc import Iterator
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import uvicorn
 
@@ -85,18 +85,26 @@ async def _connect(config: ServerConfig, engine: EngineConfig, streams: Streams)
     from .service import Service
 
     reader, writer = streams
-    try:
-        writer.write(channel.frame(engine))
-        importlib.import_module("transformers")  # slow, and the tokenizer that comes back needs it
-        ready = await channel.receive(reader)
-    except (EOFError, OSError):
-        raise StartupError("the engine's process died while starting; is memory short?") from None
-    if isinstance(ready, StartupError):
-        raise ready
+
+    async def receive() -> Any:
+        try:
+            message = await channel.receive(reader)
+        except (EOFError, OSError):
+            raise StartupError(
+                "the engine's process died while starting; is memory short?"
+            ) from None
+        if isinstance(message, StartupError):
+            raise message
+        return message
+
+    writer.write(channel.frame(engine))
+    for module in "transformers", f"{__package__}.app":  # slow, and needed once the engine answers
+        importlib.import_module(module)
+    intake, ready = await receive(), await receive()
     name = config.served_model_name or engine.model
     metrics = Metrics(name)
     bridge = Bridge(streams, metrics, engine.max_num_seqs + config.max_queued_requests)
-    return Service(name, ready.fingerprint, ready.intake, bridge, metrics)
+    return Service(name, ready.fingerprint, intake, bridge, metrics)
 
 
 class _Server(uvicorn.Server):

@@ -28,12 +28,12 @@ def main(descriptor: int) -> None:
     inbox: SimpleQueue[Any] = SimpleQueue()
     threading.Thread(target=_listen, args=(connection, inbox), daemon=True).start()
     try:
-        engine = start_engine(inbox.get())
+        engine = start_engine(inbox.get(), lambda intake: connection.sendall(channel.frame(intake)))
     except StartupError as error:
         connection.sendall(channel.frame(error))
         return
     gc.freeze()  # or each full collection would walk every object that torch has made
-    connection.sendall(channel.frame(channel.Ready(engine.intake, engine.fingerprint)))
+    connection.sendall(channel.frame(channel.Ready(engine.fingerprint)))
     _serve(engine, connection, inbox)
 
 

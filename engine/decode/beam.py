@@ -43,7 +43,7 @@ class BeamSearch(Task):
         root = Sequence(list(request.prompt), last, last + request.max_tokens, salt)
         root.runs_ahead = False
         choice = Choice(request, None, kit.tokenizer, kit.eos_ids)
-        self._live = {root: Beam(root, choice, kit.guide(sampling))}  # best first
+        self._live = {root: Beam(root, choice, Guide.start(sampling))}  # best first
         self._finished: list[tuple[float, Choice]] = []  # best first, with their scores
         self._echo, self._scores = PromptScores(request), Scores()
         self._rescored: dict[Sequence, Choice] = {}

@@ -31,7 +31,7 @@ class Generate(Task):
         }
         self.sequences = list(self._choices)
         self.sequences[0].read_from -= self._scores.missing  # the first also scores the prompt
-        self._guides = {sequence: kit.guide(sampling) for sequence in self.sequences}
+        self._guides = {sequence: Guide.start(sampling) for sequence in self.sequences}
         self._unfinished = len(self.sequences)
         if self._speculator is not None:
             for sequence in self.sequences:
@@ -51,7 +51,7 @@ class Generate(Task):
         choice, guide, guesses = self._choices[sequence], self._guides[sequence], sequence.tentative
         drawn: list[int] = []
         # A reading counts only if it had its mask, and the guesses before it were the draws.
-        for reading in readings[: guide.rows] if guide else readings:
+        for reading in readings[: len(guide.states)] if guide else readings:
             if reading.token < 0:
                 raise failure_of(reading, guide, len(drawn))
             choice.append(reading)

@@ -4,7 +4,6 @@ from abc import ABC, abstractmethod
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 
-from ...sampler.grammar import Grammars
 from ...sampler.params import Sampling
 from ...sampler.reading import FAILURES, Reading
 from ..request import Failure, Request, Update
@@ -18,15 +17,7 @@ from .speculation import Speculator
 class Toolkit:
     tokenizer: Tokenizer | None
     eos_ids: Collection[int]
-    grammars: Grammars | None
     speculator: Speculator | None
-
-    def guide(self, sampling: Sampling) -> Guide | None:
-        """At the start of the request's grammar, if it has one."""
-        if sampling.grammar is None:
-            return None
-        assert self.grammars is not None
-        return Guide.start(self.grammars, sampling.grammar)
 
 
 class TaskFailed(Exception):

@@ -1,15 +1,19 @@
 """Structured replies pass an independent validator, and what cannot be enforced is refused."""
 
+import hashlib
 import json
 import re
 import threading
+import time
 
 import jsonschema
 import pytest
+from llguidance import LLParserLimits
 from traffic import SCHEMA, admit
 
 from isotoken import LLM, GenerationError, RequestError, SamplingParams
-from isotoken.sampler.grammar import GrammarState
+from isotoken.sampler import grammar
+from isotoken.sampler.grammar import Grammars, Move
 from isotoken.sampler.structured import MAX_GRAMMAR_LENGTH
 
 TREE = {"type": "array", "items": {"$ref": "#"}, "maxItems": 1}
@@ -53,10 +57,8 @@ def test_regexes_choices_and_both_grammar_syntaxes(llm):
     choices = ["", "a|b", '"\n', "</s>"]
     assert set(texts(llm, choice=choices)) <= set(choices)
     assert [texts(llm, 1, choice=[choice])[0] for choice in choices] == choices
-    for grammar in 'start: "(" start? ")"', 'root ::= "(" root? ")"':
-        assert all(
-            t == "(" * (len(t) // 2) + ")" * (len(t) // 2) for t in texts(llm, grammar=grammar)
-        )
+    for text in 'start: "(" start? ")"', 'root ::= "(" root? ")"':
+        assert all(t == "(" * (len(t) // 2) + ")" * (len(t) // 2) for t in texts(llm, grammar=text))
 
 
 def test_a_mask_allows_exactly_the_tokens_that_can_continue_the_text(llm):
@@ -68,7 +70,8 @@ def test_a_mask_allows_exactly_the_tokens_that_can_continue_the_text(llm):
         allowed = {token for token in range(333) if state.allows(token)}
         going_on = {t for t, p in enumerate(pieces) if any(w.startswith(text + p) for w in words)}
         assert allowed == going_on | ({2} if text in words else set())
-        state, text = state.after(pieces.index(bytes([byte]))), text + bytes([byte])
+        [state] = intake.grammars.advance([Move(state, pieces.index(bytes([byte])))])
+        text += bytes([byte])
 
 
 @pytest.mark.parametrize(
@@ -130,11 +133,42 @@ def test_a_dead_end_fails_its_own_request_only(llm):
     assert failure.value.results == [None, *llm.generate([[6]], SamplingParams(seed=1))]
 
 
+def test_a_grammars_limits_are_spent_by_its_own_sequence_alone(tiny_on_cpu, monkeypatch):
+    limits = LLParserLimits(max_lexer_states=300, precompute_large_lexemes=False)
+    monkeypatch.setattr(grammar, "_LIMITS", limits)
+    digits = [tiny_on_cpu.engine.intake.tokenizer.pieces.index(digit) for digit in (b"0", b"1")]
+    fields = {"structured_outputs": {"regex": "[01]*1[01]{12}"}, "allowed_token_ids": digits}
+    short = SamplingParams(seed=0, n=12, max_tokens=60, **fields)  # each digit makes new states
+    expected = tiny_on_cpu.generate([[5]], short)
+    with pytest.raises(GenerationError, match="the grammar failed partway"):
+        tiny_on_cpu.generate([[5]], SamplingParams(seed=0, max_tokens=1000, **fields))
+    assert tiny_on_cpu.generate([[5]], short) == expected
+
+
+def test_a_slow_grammar_is_left_out_of_the_batch_and_not_waited_for(tiny_on_cpu, monkeypatch):
+    engine, advance, batches = tiny_on_cpu.engine, Grammars.advance, []
+    digit = engine.intake.tokenizer.pieces.index(b"7")
+
+    def dawdling(self, moves):
+        batches.append([move.token == digit for move in moves])
+        end = time.thread_time() + 0.03 * any(batches[-1])
+        while time.thread_time() < end:
+            hashlib.sha256(bytes(100_000))  # which releases the GIL, as llguidance does
+        return advance(self, moves)
+
+    regexes = "7{99}", "[a-z]{99}"
+    both = [SamplingParams(seed=0, structured_outputs={"regex": regex}) for regex in regexes]
+    expected = tiny_on_cpu.generate([[5], [6]], both)
+    monkeypatch.setattr(Grammars, "advance", dawdling)
+    assert tiny_on_cpu.generate([[5], [6]], both) == expected
+    assert sum(any(batch) and len(batch) > 1 for batch in batches) <= 1
+
+
 def test_other_requests_run_while_a_mask_is_stuck(llm, monkeypatch):
-    engine, release, after = llm.engine, threading.Event(), GrammarState.after
+    engine, release, advance = llm.engine, threading.Event(), Grammars.advance
     params = SamplingParams(seed=2, structured_outputs={"regex": "[a-z]{9}"})
     [expected] = llm.generate([[5]], params)
-    monkeypatch.setattr(GrammarState, "after", lambda *given: release.wait() and after(*given))
+    monkeypatch.setattr(Grammars, "advance", lambda *given: release.wait() and advance(*given))
     engine.add(admit(llm, [5], params))
     engine.add(free := admit(llm, [6], SamplingParams(max_tokens=40, ignore_eos=True)))
     try:
