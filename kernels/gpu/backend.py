@@ -4,6 +4,7 @@ from collections.abc import Callable, Hashable, Sequence
 from concurrent.futures import Executor, ThreadPoolExecutor
 from functools import partial
 
+import numpy as np
 import torch
 import triton
 from torch import Tensor
@@ -101,8 +102,10 @@ class GpuOps:
         return new_rows(self.zeros((1,), self._dtype), rows, width).zero_()
 
     def upload(self, source: Tensor, target: Tensor) -> None:
-        # torch keeps the pinned copy alive until the transfer has run.
-        target.copy_(source.pin_memory(), non_blocking=True)
+        # torch would wake all its threads for this copy. It keeps `pinned` until the transfer runs.
+        pinned = torch.empty_like(source, pin_memory=True)
+        np.copyto(pinned.numpy(), source.numpy())
+        target.copy_(pinned, non_blocking=True)
 
     def pack(self, weight: Tensor, gated: bool = False) -> Matrix:
         weight = weight.to(self.device)
