@@ -164,7 +164,10 @@ class SamplingParams(Options):
         if isinstance(self.stop, list) and len(self.stop) > MAX_STOPS:
             raise RequestError("stop", f"has {len(self.stop)} strings; the limit is {MAX_STOPS}")
         self._check_beams()
-        if self.grammar is not None:
+        formatted = self.response_format is not None and self.response_format.type != "text"
+        if formatted and self.structured_outputs:
+            raise RequestError("structured_outputs", "does not go with response_format; send one")
+        if formatted or self.structured_outputs:
             self._refuse_settings({"min_tokens": [0], "ignore_eos": [False]}, "structured output")
         return self
 
@@ -195,10 +198,10 @@ class SamplingParams(Options):
 
     @property
     def grammar(self) -> Grammar | None:
-        asked = self.response_format.grammar() if self.response_format else None
-        if asked and self.structured_outputs:
-            raise RequestError("structured_outputs", "does not go with response_format; send one")
-        return self.structured_outputs.as_grammar() if self.structured_outputs else asked
+        """Not worked out during validation, which a server runs on its event loop."""
+        if self.structured_outputs:
+            return self.structured_outputs.as_grammar()
+        return self.response_format.grammar() if self.response_format else None
 
     def per_prompt(self, prompts: int) -> list[Sampling]:
         """Each prompt's own settings. Every call draws new seeds for prompts that have none."""

@@ -91,7 +91,8 @@ class Bridge:
         for update in report.updates:
             if entry := self._open.get(update.request_id):
                 entry.inbox.put_nowait(update)
-                metrics.update(entry.stopwatch, update, entry.request.sequences)
+                sampling = entry.request.sampling
+                metrics.update(entry.stopwatch, update, sampling.best_of or sampling.n)
                 if update.last:
                     self._forget(update.request_id)
 

@@ -16,7 +16,7 @@ Steps = Sequence[Callable[[], None]]
 _GIB = 2**30
 _CPU_DEFAULT = 2 * _GIB  # unless one sequence needs more; its pages are touched only when used
 _CUDA_CONTEXT = 3 * _GIB // 2  # the most that the driver and libraries are taken to hold for us
-_GRAPHS = _GIB // 2  # captured graphs and library workspaces, which come after the cache
+_GRAPHS = 3 * _GIB // 4  # captured graphs and library workspaces, which come after the cache
 
 
 def check_requested(config: EngineConfig, max_length: int) -> None:

@@ -9,7 +9,9 @@ A tile's rows are (token, query head) pairs that share one key-value head.
 """
 
 import math
+from contextlib import suppress
 from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING
 
 import torch
 import triton
@@ -20,9 +22,11 @@ from triton.language.target_info import is_cuda
 from .. import constants
 from ..batch import Batch, Tiling
 from ..tensors import Cache, Heads
-from . import hopper
 from .arithmetic import MASKED, fma
 from .launch import admit_next, begin, new_rows, options, wait
+
+if TYPE_CHECKING:
+    from . import hopper
 
 BLOCK = tl.constexpr(constants.BLOCK)
 SEGMENT = tl.constexpr(constants.SEGMENT)
@@ -230,7 +234,7 @@ class Attention:
     """Attention with one choice of tiles. Without a split tile, every span is whole."""
 
     heads: Heads
-    whole: Tile | hopper.Tile
+    whole: "Tile | hopper.Tile"
     split: Tile | None = None
 
     @property
@@ -271,6 +275,9 @@ def candidates(heads: Heads, dtype: torch.dtype) -> list[Attention]:
     if dtype != torch.float32:
         deep = replace(plain, stages=3)
         choices.insert(0, Attention(heads, deep, deep))
-        if hopper.suits(heads):
-            choices.insert(0, Attention(heads, hopper.Tile(), deep))
+        with suppress(ImportError, AttributeError):  # Gluon is experimental, and its names move
+            from . import hopper
+
+            if hopper.suits(heads):
+                choices.insert(0, Attention(heads, hopper.Tile(), deep))
     return choices

@@ -1,5 +1,6 @@
 """The start-up check: a kernel is used only after it has given the reference's bits on this GPU."""
 
+import logging
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 
@@ -16,6 +17,8 @@ from ..tensors import Cache, Heads
 from .attention import Attention
 from .launch import aligned_copy, new_rows
 from .matmul import Product
+
+_log = logging.getLogger(__name__)
 
 _SLAB = 8192
 _ATTENTION_LENGTH = 2 * SEGMENT + 2 * BLOCK  # three segments, so that the order of merging shows
@@ -126,7 +129,10 @@ def _attend_in_chunks(attention: Attention, qkv: Tensor, cache: Cache, chunk: in
 def _matches(run: Callable[[], Tensor], expected: Tensor) -> bool:
     try:
         return same_bits(run(), expected)
-    except (OutOfResources, CompilationError):  # too large for this GPU, or for this Triton
+    except OutOfResources:  # the tile needs more shared memory than this GPU has
+        return False
+    except CompilationError:
+        _log.warning("This Triton cannot compile one of the faster kernels", exc_info=True)
         return False
 
 

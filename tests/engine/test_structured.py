@@ -91,6 +91,7 @@ def test_a_mask_allows_exactly_the_tokens_that_can_continue_the_text(llm):
         ({"json": {"maximum": float("nan")}}, "JSON"),
         ({"json": {"const": "\ud800"}}, "surrogate"),
         ({"json": "[" * 50000}, "not valid JSON"),
+        ({"json": ""}, "not valid JSON"),
         ({"json": [1]}, "must be an object"),
         ({"grammar": "nonsense"}, "GBNF"),
         ({"grammar": "start: absent"}, "absent"),
@@ -118,8 +119,12 @@ def test_the_deepest_grammar_that_fits_does_not_overflow_the_stack(tiny_on_cpu, 
     assert texts(tiny_on_cpu, 1, grammar=f'start: r0\n{rules}r{count}: "a"') == ["a"]
 
 
-@pytest.mark.parametrize("fields", [{"min_tokens": [0, 1]}, {"ignore_eos": True}], ids=str)
-def test_a_grammar_must_be_free_to_end(fields):
+@pytest.mark.parametrize(
+    "fields",
+    [{"min_tokens": [0, 1]}, {"ignore_eos": True}, {"structured_outputs": {"regex": "a"}}],
+    ids=str,
+)
+def test_a_grammar_must_be_the_only_one_and_free_to_end(fields):
     with pytest.raises(RequestError) as refusal:
         SamplingParams.checked(response_format={"type": "json_object"}, **fields)
     assert [refusal.value.param] == list(fields)

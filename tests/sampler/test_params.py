@@ -42,7 +42,7 @@ BAD = {
     "use_beam_search": [1, [True]],
     "length_penalty": [11, NAN, 2.0],  # the last, since there are no beams
     "early_stopping": ["always", 1, 0, True],
-    "structured_outputs": [{}, {"regex": "a", "choice": ["a"]}, {"choice": []}, {"json": ""}, "a"],
+    "structured_outputs": [{}, {"regex": "a", "choice": ["a"]}, {"choice": []}, "a"],
     "response_format": [{}, {"type": "xml"}, {"type": "json_schema"}, {"json_schema": {}}],
     "sede": [1],
 }
