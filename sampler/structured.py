@@ -2,7 +2,6 @@
 
 import json
 import re
-from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Annotated, Any, ClassVar, Literal, Self
 
@@ -13,12 +12,11 @@ from pydantic import ConfigDict, Field, model_validator
 from .errors import RequestError
 from .fields import Text, encodable
 from .options import Options
+from .schema import enforceable
 
 MAX_GRAMMAR_LENGTH = 200_000  # characters
 
-# Between two tokens of JSON: one space, or a new line and its indent. So whitespace cannot loop.
-_WHITESPACE = r"\x20|\n[\x20\t]{0,8}"
-_SAMPLING_ATTRIBUTE = re.compile(r"^\s*[?!]?[\w-]+\[[^\]\n]*\btemperature\s*=", re.MULTILINE)
+_SAMPLING_ATTRIBUTE = re.compile(r"[\[,]\s*temperature\s*=")
 
 
 @dataclass(frozen=True)
@@ -62,6 +60,8 @@ class StructuredOutputs(_Spelt):
 
     def _lark(self) -> str:
         if self.regex is not None:
+            if (len(self.regex) - len(self.regex.rstrip("\\"))) % 2:
+                raise ValueError("the regex ends in a lone backslash")
             return f"start: /{regex_to_lark(self.regex, 'dw')}/"
         if self.choice is not None:
             return "start: CHOICE\nCHOICE: " + " | ".join(map(_json, self.choice))
@@ -103,7 +103,8 @@ def _bounded(text: str) -> str:
 
 
 def _json(value: Any) -> str:
-    return json.dumps(value, ensure_ascii=False, allow_nan=False, separators=(",", ":"))
+    text = json.dumps(value, ensure_ascii=False, allow_nan=False, separators=(",", ":"))
+    return text.replace("\x7f", "\\u007f")  # which Lark's strings cannot hold as it is
 
 
 def _from_grammar(text: str) -> str:
@@ -119,33 +120,6 @@ def _from_schema(schema: Any) -> str:
     try:
         if isinstance(schema, str):
             schema = json.loads(_bounded(schema))
-        if not isinstance(schema, dict):
-            raise ValueError("a JSON schema must be an object")
-        for part in _objects(schema):
-            _check_enforceable(part)
-        return "start: %json " + _json(schema | {"x-guidance": {"whitespace_pattern": _WHITESPACE}})
+        return "start: %json " + _json(enforceable(schema))
     except (json.JSONDecodeError, TypeError, RecursionError) as error:
         raise ValueError(f"the schema is not valid JSON: {error}") from None
-
-
-def _objects(value: Any) -> Iterator[dict[str, Any]]:
-    if isinstance(value, dict):
-        yield value
-        value = list(value.values())
-    if isinstance(value, list):
-        for item in value:
-            yield from _objects(item)
-
-
-def _check_enforceable(schema: dict[str, Any]) -> None:
-    """Refuse what llguidance would accept, though a reply could then break the schema."""
-    if "x-guidance" in schema:
-        raise ValueError("x-guidance is not supported")
-    fewest, required = schema.get("minProperties"), schema.get("required")
-    named = len(required) if isinstance(required, list) else 0
-    if isinstance(fewest, int | float) and fewest > named + 1:
-        raise ValueError("minProperties cannot be enforced here, since a key could repeat")
-    listed = schema.get("enum")
-    for value in [schema.get("const"), *(listed if isinstance(listed, list) else [])]:
-        if isinstance(value, int) and abs(value) > 2**53:
-            raise ValueError("const and enum cannot hold an integer beyond 2^53")

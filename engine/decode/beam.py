@@ -38,7 +38,7 @@ class BeamSearch(Task):
         endings = {*(() if sampling.ignore_eos else kit.eos_ids), *sampling.stop_token_ids}
         # Enough that `width` go on even if each beam's best continuations all end the reply.
         self._candidates = max(2, 1 + len(endings)) * self._width
-        top = min(self._candidates, MAX_TOP)
+        top = min(max(self._candidates, sampling.logprobs or 0), MAX_TOP)
         self._settings = replace(sampling, temperature=1.0, logprobs=top, logprobs_mode="processed")
         root = Sequence(list(request.prompt), last, last + request.max_tokens, salt)
         root.runs_ahead = False

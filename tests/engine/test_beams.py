@@ -115,6 +115,14 @@ def test_raw_logprobs_and_the_echo_are_those_of_scoring(llm):
         assert echo.prompt_top_logprobs == result.prompt_top_logprobs + output.top_logprobs
 
 
+@pytest.mark.parametrize("mode", ["raw", "processed"])
+def test_a_narrow_search_reports_as_many_top_logprobs_as_were_asked_for(llm, mode):
+    fields = {"beam_width": 2, "max_tokens": 3, "ignore_eos": True}
+    [output] = beams(llm, [5], logprobs=20, logprobs_mode=mode, **fields)
+    assert list(map(len, output.top_logprobs)) == [20] * 3
+    assert output.token_ids == beams(llm, [5], **fields)[0].token_ids
+
+
 def test_stops_min_tokens_and_grammars_apply_to_each_beam(llm):
     fields = {"n": 4, "beam_width": 4, "max_tokens": 30, "length_penalty": 0.0}
     assert min(len(output.token_ids) for output in beams(llm, [5], **fields)) < 6

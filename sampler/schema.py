@@ -1,0 +1,89 @@
+"""Prepare a JSON schema for llguidance.
+
+It refuses most of what it cannot enforce. This covers the cases where it would accept a schema and
+still allow a reply that breaks it: each is narrowed to something safe, or refused.
+"""
+
+import math
+import re
+from collections.abc import Iterator
+from typing import Any
+
+_OPTIONS = {
+    # Between two tokens: one space, or a new line and its indent. So whitespace cannot loop.
+    "whitespace_pattern": r"\x20|\n[\x20\t]{0,8}",
+    # No \u: spelt with it, a listed property would pass for an additional one.
+    "json_allowed_escapes": 'nrbtf\\"',
+}
+_NEEDS_U_ESCAPE = re.compile(r"[\x00-\x07\x0b\x0e-\x1f\x7f]")
+_DATA = {"const", "enum", "default", "examples"}
+_BY_NAME = {"properties", "patternProperties", "$defs", "definitions"}
+_EXACT = 2**53  # llguidance holds numbers as doubles
+_BOUNDS = {"minimum": 1, "exclusiveMinimum": 1, "maximum": -1, "exclusiveMaximum": -1}  # inwards
+
+
+def enforceable(schema: Any) -> dict[str, Any]:
+    """Raises ValueError, which names the keyword."""
+    if not isinstance(schema, dict):
+        raise ValueError("a JSON schema must be an object")
+    return {**_prepared(schema), "x-guidance": _OPTIONS}
+
+
+def _prepared(node: Any) -> Any:
+    if isinstance(node, list):
+        return list(map(_prepared, node))
+    if not isinstance(node, dict):
+        return node
+    schema = {}
+    for key, value in node.items():  # unknown keys too, since a $ref can point into them
+        if key in _BY_NAME and isinstance(value, dict):
+            schema[key] = {name: _prepared(part) for name, part in value.items()}
+        elif not (key == "uniqueItems" and value is False):
+            schema[key] = value if key in _DATA else _prepared(value)
+    _refuse_unenforceable(schema)
+    _narrow_bounds(schema)
+    return schema
+
+
+def _refuse_unenforceable(schema: dict[str, Any]) -> None:
+    if "x-guidance" in schema:
+        raise ValueError("x-guidance is not supported")
+    fewest, required = schema.get("minProperties"), schema.get("required")
+    named = len(set(map(str, required))) if isinstance(required, list) else 0
+    closed = schema.get("additionalProperties") is False and "patternProperties" not in schema
+    if isinstance(fewest, int | float) and fewest > named + 1 and not closed:
+        raise ValueError("minProperties cannot be enforced here, since a key could repeat")
+    names = schema.get("properties")
+    spelt = {key: schema.get(key) for key in ("const", "enum", "required")}
+    for key, value in {
+        **spelt,
+        "properties": list(names) if isinstance(names, dict) else [],
+    }.items():
+        for leaf in _leaves(value):
+            if isinstance(leaf, int) and abs(leaf) > _EXACT:
+                raise ValueError(f"{key} cannot hold an integer beyond 2^53")
+            if isinstance(leaf, str) and _NEEDS_U_ESCAPE.search(leaf):
+                raise ValueError(f"{key} cannot hold a control character that has no short escape")
+
+
+def _leaves(value: Any) -> Iterator[Any]:
+    if isinstance(value, dict | list):
+        for item in [*value, *value.values()] if isinstance(value, dict) else value:
+            yield from _leaves(item)
+    else:
+        yield value
+
+
+def _narrow_bounds(schema: dict[str, Any]) -> None:
+    bounds = {key: way for key, way in _BOUNDS.items() if type(schema.get(key)) in (int, float)}
+    for key, inwards in bounds.items():
+        if schema[key] * inwards >= _EXACT:
+            raise ValueError(f"{key} cannot leave only numbers beyond 2^53")
+        if -math.inf < schema[key] * inwards <= -_EXACT:
+            schema[key] = (1 - _EXACT) * inwards
+    for key, inwards in bounds.items():
+        # An exclusive bound at an integer lets that integer through, if the range is under 1.
+        gaps = [(schema[far] - schema[key]) * inwards for far in bounds if bounds[far] != inwards]
+        if key.startswith("exclusive") and schema[key] % 1 == 0 and 0 < min(gaps, default=1) < 1:
+            step = 10.0 ** (math.floor(math.log10(min(gaps))) - 6)
+            schema[key] += inwards * max(step, math.ulp(schema[key]))
