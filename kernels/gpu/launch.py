@@ -1,8 +1,8 @@
 """What every launch shares: its options, its place in the chain, and aligned rows.
 
 From Hopper on, kernels are *chained* by programmatic dependent launch: each may start while earlier
-ones still run, which hides its launch and its first loads. So a kernel must `wait`
-before it writes anything, or reads what another kernel writes. Its end then implies theirs.
+ones still run, which hides its launch and its first loads. So a kernel must `wait` before it
+writes anything, or reads what another kernel writes. Its end then implies theirs.
 """
 
 from typing import Any
