@@ -118,7 +118,7 @@ class Engine:
                 self._collect()
         if self._masks.late:
             for sequence in self._masks.arrived(idle=trunk is None):
-                self._pause(sequence, False)
+                self._scheduler.set_paused(sequence, False)
         return [] if hold and trunk is not None else self._updates()
 
     def _task_for(self, request: Request) -> Task:
@@ -159,12 +159,12 @@ class Engine:
             and (guide := task.guide(sequence))
         }
         masks = self._masks.gather(guides) if guides else {}
-        in_flight = _InFlight(self.runner.read(trunk, masks), guides.keys() - masks.keys())
-        for sequence in guides:
-            if sequence not in masks:
-                sequence.rewind()
-                self._pause(sequence, True)
-        return in_flight
+        launched = self.runner.read(trunk, masks)
+        void = [sequence for sequence in guides if sequence not in masks]
+        for sequence in void:
+            sequence.rewind()
+            self._scheduler.set_paused(sequence, True)
+        return _InFlight(launched, set(void))
 
     def _collect(self) -> None:
         in_flight, self._in_flight = self._in_flight, None
@@ -211,10 +211,6 @@ class Engine:
             if update.last:
                 self.abort(update.request_id)
         return updates
-
-    def _pause(self, sequence: Sequence, paused: bool) -> None:
-        sequence.paused = paused
-        self._scheduler.update(sequence)
 
     def _release(self, sequence: Sequence) -> None:
         del self._owners[sequence]

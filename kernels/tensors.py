@@ -6,8 +6,6 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-_LOG2_E = 1.4426950408889634
-
 
 @dataclass(frozen=True)
 class Heads:
@@ -25,7 +23,7 @@ class Heads:
     @property
     def scale(self) -> float:
         """Of a score, for a softmax in base 2."""
-        return _LOG2_E / math.sqrt(self.width)
+        return math.log2(math.e) / math.sqrt(self.width)
 
 
 @dataclass(frozen=True)

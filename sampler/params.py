@@ -180,7 +180,7 @@ class SamplingParams(Options):
         if 1 < width < self.n:
             raise RequestError("n", f"is {self.n}, but must be at most beam_width ({width})")
         if width > 1:
-            self._refuse_settings(_HARMLESS_TO_BEAMS | {"best_of": [1, self.n]}, "beam search")
+            self._refuse_settings(_HARMLESS_TO_BEAMS | {"best_of": [self.n]}, "beam search")
         elif self.beam_width is None and not self.use_beam_search:
             self._refuse_settings({"length_penalty": [1], "early_stopping": [False]}, "sampling")
 

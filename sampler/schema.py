@@ -55,10 +55,8 @@ def _refuse_unenforceable(schema: dict[str, Any]) -> None:
         raise ValueError("minProperties cannot be enforced here, since a key could repeat")
     names = schema.get("properties")
     spelt = {key: schema.get(key) for key in ("const", "enum", "required")}
-    for key, value in {
-        **spelt,
-        "properties": list(names) if isinstance(names, dict) else [],
-    }.items():
+    spelt["properties"] = list(names) if isinstance(names, dict) else []
+    for key, value in spelt.items():
         for leaf in _leaves(value):
             if isinstance(leaf, int) and abs(leaf) > _EXACT:
                 raise ValueError(f"{key} cannot hold an integer beyond 2^53")

@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Annotated, Any, ClassVar, Literal, Self
 
@@ -53,10 +54,7 @@ class StructuredOutputs(_Spelt):
         return self
 
     def as_grammar(self) -> Grammar:
-        try:
-            return Grammar(_bounded(self._lark()), "structured_outputs")
-        except ValueError as error:
-            raise RequestError("structured_outputs", str(error)) from None
+        return _grammar("structured_outputs", self._lark)
 
     def _lark(self) -> str:
         if self.regex is not None:
@@ -90,10 +88,14 @@ class ResponseFormat(Options):
         if self.type == "text":
             return None
         schema = self.json_schema.schema_ if self.json_schema else {"type": "object"}
-        try:
-            return Grammar(_bounded(_from_schema(schema)), "response_format")
-        except ValueError as error:
-            raise RequestError("response_format", str(error)) from None
+        return _grammar("response_format", lambda: _from_schema(schema))
+
+
+def _grammar(param: str, write: Callable[[], str]) -> Grammar:
+    try:
+        return Grammar(_bounded(write()), param)
+    except ValueError as error:
+        raise RequestError(param, str(error)) from None
 
 
 def _bounded(text: str) -> str:

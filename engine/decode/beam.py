@@ -86,7 +86,7 @@ class BeamSearch(Task):
 
     def _next_round(self) -> list[Sequence]:
         parents, going_on = list(self._live), self._continuations()
-        if not going_on or self._cannot_improve(going_on[0]):
+        if going_on and self._cannot_improve(going_on[0]):
             going_on = []
         heirs: dict[Sequence, int] = {}  # a parent's best continuation keeps its sequence
         for beam in going_on:

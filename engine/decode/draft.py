@@ -50,13 +50,13 @@ class DraftModel:
             shadow = self._shadows[sequence]
             shadow.settle(sequence.tokens[len(shadow.tokens) :])
             shadow.limit, drawn[shadow] = shadow.read_from + count, []
-            self._pause(shadow, False)
+            self._scheduler.set_paused(shadow, False)
         for launched in self._launch(max(wanted.values())):
             for span, readings in launched.collect():
                 drawn[span.sequence] += [reading.token for reading in readings]
         for shadow, tokens in drawn.items():
             shadow.tentative = list(takewhile(lambda token: token >= 0, tokens))
-            self._pause(shadow, True)
+            self._scheduler.set_paused(shadow, True)
         return {sequence: self._shadows[sequence].tentative for sequence in wanted}
 
     def _launch(self, steps: int) -> list[Launched]:
@@ -71,10 +71,6 @@ class DraftModel:
                 break
             launched.append(runner.read(runner.launch(step), {}))
         return launched
-
-    def _pause(self, shadow: Sequence, paused: bool) -> None:
-        shadow.paused = paused
-        self._scheduler.update(shadow)
 
 
 def _step_bytes(decoder: Decoder) -> float:

@@ -27,21 +27,21 @@ class Scores:
 
     def __init__(self) -> None:
         self.readings: dict[Sequence, list[Reading]] = {}
-        self._missing: dict[Sequence, int] = {}
+        self._expected: dict[Sequence, int] = {}  # readings in all, while some are missing
 
     @property
     def complete(self) -> bool:
-        return not self._missing
+        return not self._expected
 
     def expect(self, sequence: Sequence) -> Sequence:
-        self.readings[sequence], self._missing[sequence] = [], sequence.limit - sequence.read_from
+        self.readings[sequence], self._expected[sequence] = [], sequence.limit - sequence.read_from
         return sequence
 
     def take(self, sequence: Sequence, readings: list[Reading]) -> bool:
         """True if those were the sequence's last."""
         self.readings[sequence] += checked(readings)
-        if done := len(self.readings[sequence]) == self._missing[sequence]:
-            del self._missing[sequence]
+        if done := len(self.readings[sequence]) == self._expected[sequence]:
+            del self._expected[sequence]
         return done
 
 

@@ -28,7 +28,7 @@ class Drafter(Protocol):
         """A cheap forecast, for a sequence whose newest token is not known yet."""
 
     def guess(self, wanted: Mapping[Sequence, int]) -> dict[Sequence, list[int]]:
-        """At most that many tokens to follow each sequence."""
+        """At most that many tokens to follow each sequence. One left out may run ahead."""
 
     def reset(self) -> None: ...
 
@@ -88,9 +88,11 @@ class Speculator:
             room = min(self._most, sequence.limit - len(sequence.tokens))
             count = 0 if sequence.paused else self._records[sequence].worth(price, room)
             # Guesses follow a token that the host has seen, so they cost a sequence its lead.
-            sequence.runs_ahead = not (count and self._drafter.can_guess(sequence))
-            if not (sequence.runs_ahead or sequence.drawing):
+            if count and not sequence.drawing:
                 wanted[sequence] = count
-        if wanted:
-            for sequence, guesses in self._drafter.guess(wanted).items():
-                sequence.tentative = guesses
+            else:
+                sequence.runs_ahead = not (count and self._drafter.can_guess(sequence))
+        guesses = self._drafter.guess(wanted) if wanted else {}
+        for sequence in wanted:
+            sequence.tentative = guesses.get(sequence, [])
+            sequence.runs_ahead = sequence not in guesses

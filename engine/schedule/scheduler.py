@@ -41,6 +41,10 @@ class Scheduler:
         else:
             self._paused.pop(sequence, None)
 
+    def set_paused(self, sequence: Sequence, paused: bool) -> None:
+        sequence.paused = paused
+        self.update(sequence)
+
     def remove(self, sequence: Sequence) -> None:
         if sequence in self.running:
             self._evict(sequence)

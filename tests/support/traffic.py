@@ -135,27 +135,23 @@ def among(llm, requests, others, seed=0):
     return [promised(results[index]) for index in range(len(requests))]
 
 
-def record_steps(llm):
-    """From now on, the returned list gains each step's number of tokens."""
-    runner, counts = llm.engine.runner, []
+def _record(llm, entries_of):
+    runner, entries = llm.engine.runner, []
     launch = runner.launch
 
-    def counting(step):
-        counts.append(sum(span.stop - span.start for span in step.spans))
+    def recording(step):
+        entries.extend(entries_of(step))
         return launch(step)
 
-    runner.launch = counting
-    return counts
+    runner.launch = recording
+    return entries
+
+
+def record_steps(llm):
+    """From now on, the returned list gains each step's number of tokens."""
+    return _record(llm, lambda step: [sum(span.stop - span.start for span in step.spans)])
 
 
 def record_copies(llm):
     """From now on, the returned list gains each block that is copied for a fork."""
-    runner, copies = llm.engine.runner, []
-    launch = runner.launch
-
-    def noting(step):
-        copies.extend(step.copies)
-        return launch(step)
-
-    runner.launch = noting
-    return copies
+    return _record(llm, lambda step: step.copies)
