@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from ..sampler.reading import Reading
 from .decode.beam import BeamSearch
 from .decode.generate import Generate
+from .decode.replay import Replay
 from .decode.score import Score
 from .decode.select import Select
 from .decode.speculation import Speculator
@@ -132,7 +133,9 @@ class Engine:
             return Score(request, salt)
         intake = self.intake
         kit = Toolkit(intake.tokenizer, intake.vocabulary.eos_ids, self.speculator)
-        return (BeamSearch if request.sampling.beam_width > 1 else Generate)(request, salt, kit)
+        if request.sampling.beam_width > 1:
+            return BeamSearch(request, salt, kit)
+        return (Generate if request.claims is None else Replay)(request, salt, kit)
 
     def _launch(self) -> Trunk | None:
         if self.speculator:

@@ -75,6 +75,15 @@ class Intake:
         menu = Menu(texts, endings, question.method)
         return Request(next(_ids), own[:border], sampling, max_tokens=0, menu=menu)
 
+    def replay(self, request: Request, claims: list[list[int]]) -> Request:
+        """The request, with the tokens that each candidate is said to have drawn.
+
+        A claim may be anything. It is kept up to the first id that no draw could equal.
+        """
+        ids, count = range(self.vocabulary.drawable), request.sampling.candidates
+        kept = [list(itertools.takewhile(ids.__contains__, claim)) for claim in claims[:count]]
+        return replace(request, claims=kept + [[] for _ in range(count - len(kept))])
+
     def text_of(self, given: TextOrChat) -> tuple[str, str]:
         """The field that was given, and its text."""
         if given.prompt is None:

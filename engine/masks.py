@@ -29,6 +29,8 @@ class Masks:
         patience = _PATIENCE + _PATIENCE_EACH * len(awaited)
         batch = self._submit(guides)
         futures.wait(awaited, patience)
+        if essential := [guide.masks for guide in guides.values() if guide.essential]:
+            futures.wait(essential)
         masks = {each: guide.masks.result() for each, guide in guides.items() if guide.masks.done()}
         self.late.update((each, guide.masks) for each, guide in guides.items() if each not in masks)
         if batch and not batch[-1].masks.done():

@@ -33,6 +33,7 @@ class Request:
     max_tokens: int
     stream: bool = False  # report as tokens come, and not only at the end
     menu: Menu | None = None  # select among these, and generate nothing
+    claims: list[list[int]] | None = None  # what each candidate is said to draw; see `Replay`
 
     @property
     def sequences(self) -> int:
@@ -107,6 +108,7 @@ class Update:
     usage: Usage | None = None
     failure: Failure | None = None
     selection: Selection | None = None
+    candidates: list[list[int]] | None = None  # if they were ranked: the tokens of each, unranked
 
     @property
     def last(self) -> bool:

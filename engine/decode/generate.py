@@ -65,9 +65,7 @@ class Generate(Task):
         if self._speculator is not None:
             self._speculator.record(sequence, guesses[: len(readings) - 1], drawn)
         if choice.finish_reason is not None:
-            sequence.finished = True
-            self._unfinished -= 1
-            return [sequence]
+            return self._finish(sequence)
         if guide is not None:
             self._guides[sequence] = guide.after(drawn, last_use=True)
         return ()
@@ -78,11 +76,17 @@ class Generate(Task):
             return None
         if self._scores.missing or not (outputs := self._outputs()):
             return None
-        usage = None
-        if not self._unfinished:
-            drawn = sum(len(choice.tokens) for choice in self._choices.values())
-            usage = Usage(len(request.prompt), drawn, self.sequences[0].cached or 0)
-        return Update(request.id, outputs, self._scores.report(), usage)
+        if self._unfinished:
+            return Update(request.id, outputs, self._scores.report())
+        drawn = [choice.tokens for choice in self._choices.values()]
+        usage = Usage(len(request.prompt), sum(map(len, drawn)), self.sequences[0].cached or 0)
+        candidates = drawn if request.sampling.ranked else None
+        return Update(request.id, outputs, self._scores.report(), usage, candidates=candidates)
+
+    def _finish(self, sequence: Sequence) -> list[Sequence]:
+        sequence.finished = True
+        self._unfinished -= 1
+        return [sequence]
 
     def _outputs(self) -> list[Completion]:
         choices = list(self._choices.values())

@@ -20,6 +20,7 @@ class Guide:
     move: Move | None = None  # from the last span's state; at the start there is none
     slow: bool = False  # the last span's masks took long
     watched: int = 0  # spans for which its masks will still be timed on their own
+    essential: bool = False  # its span is too long to compute again, so the step waits for it
     guesses: list[int] | None = None  # set when its masks are asked for
     # These end at the first guess that the grammar forbids, which no draw can equal.
     states: list[GrammarState] = field(default_factory=list)

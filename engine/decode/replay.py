@@ -1,0 +1,45 @@
+"""Replay: draw a reply again, with the tokens that it is said to have as the guesses.
+
+A draw depends only on the tokens before it, so a true claim is checked at the speed of a prefill.
+Every token reported is drawn here and none is taken from the claim. A candidate that departs from
+its claim ends with the token that does so, and may then have no finish reason.
+"""
+
+from collections.abc import Iterable
+from dataclasses import replace
+
+from ...sampler.reading import Reading
+from ..request import Request
+from ..schedule.sequence import Sequence, common_length
+from .generate import Generate
+from .task import Toolkit
+
+# Guesses in a span. The sampler walks the guesses before each row, so their cost is quadratic.
+_GUESSES = 511
+
+
+class Replay(Generate):
+    def __init__(self, request: Request, salt: bytes, kit: Toolkit) -> None:
+        assert request.claims is not None
+        super().__init__(request, salt, replace(kit, speculator=None))
+        self._claims = dict(zip(self.sequences, request.claims, strict=True))
+        for sequence in self.sequences:
+            sequence.runs_ahead = False
+            self._guess(sequence, drawn=0)
+
+    def advance(self, sequence: Sequence, readings: list[Reading]) -> Iterable[Sequence]:
+        before = len(self._choices[sequence].tokens)
+        ended, tokens = super().advance(sequence, readings), self._choices[sequence].tokens
+        if sequence.finished or len(tokens) == before:
+            return ended
+        if before + common_length(tokens[before:], self._claims[sequence][before:]) < len(tokens):
+            return self._finish(sequence)
+        self._guess(sequence, len(tokens))
+        return ()
+
+    def _guess(self, sequence: Sequence, drawn: int) -> None:
+        claim = self._claims[sequence]
+        # Nothing is drawn after the last token, so it need not be computed.
+        sequence.tentative = claim[drawn : min(drawn + _GUESSES, max(len(claim) - 1, 0))]
+        if guide := self._guides[sequence]:
+            guide.essential = True
