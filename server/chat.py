@@ -49,31 +49,31 @@ def _request(intake: Intake, body: ChatBody) -> Request:
 
 class ChatFormat:
     id_prefix = "chatcmpl"
+    object_name = "chat.completion"
+    chunk_name = "chat.completion.chunk"
 
     def __init__(self, intake: Intake, body: ChatBody) -> None:
-        self.object_name = "chat.completion.chunk" if body.stream else "chat.completion"
         self.requests = [_request(intake, body)]
         self._speller = Speller(intake.tokenizer, body.return_tokens_as_token_ids)
-        self._stream = body.stream
 
-    def choices(
+    def choice(
         self,
         base: Choice,
         output: Completion,
         prompt: int,
         scores: PromptLogprobs | None,
         first: bool,
-    ) -> list[ChatChoice]:
-        choice = cast(ChatChoice, {**base, "logprobs": self._logprobs(output)})
-        if not self._stream:
-            choice["message"] = ChatMessage(role="assistant", content=output.text, refusal=None)
-            return [choice]
-        choice["delta"] = ChatMessage(content=output.text)
+    ) -> ChatChoice:
+        message = ChatMessage(role="assistant", content=output.text, refusal=None)
+        return cast(ChatChoice, {**base, "logprobs": self._logprobs(output), "message": message})
+
+    def chunks(self, choice: ChatChoice, first: bool) -> list[ChatChoice]:
+        choice["delta"] = ChatMessage(content=choice.pop("message")["content"])
         if not first:
             return [choice]
         # The role gets a chunk of its own, as from OpenAI; their SDK's accumulator expects that.
         role = ChatMessage(role="assistant", content="", refusal=None)
-        index, seed = base["index"], base["seed"]
+        index, seed = choice["index"], choice["seed"]
         opening = ChatChoice(index=index, finish_reason=None, seed=seed, logprobs=None, delta=role)
         return [opening, choice]
 

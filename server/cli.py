@@ -2,6 +2,7 @@
 
 import json
 import os
+import sys
 from typing import Annotated, Any, NoReturn
 
 import typer
@@ -22,6 +23,25 @@ _SERVER, _ENGINE = ServerConfig(), EngineConfig()
 
 def _flag(name: str, panel: str, meaning: str, **more: Any) -> Any:
     return typer.Option(envvar=f"ISOTOKEN_{name}", rich_help_panel=panel, help=meaning, **more)
+
+
+# The flags that `serve` and `verify` share.
+_Device = Annotated[str, _flag("DEVICE", "Model", "auto, cpu, cuda or cuda:N.")]
+_MaxNumSeqs = Annotated[int, _flag("MAX_NUM_SEQS", "Capacity", "Sequences that run at once.")]
+_MaxNumBatchedTokens = Annotated[
+    int | None,
+    _flag("MAX_NUM_BATCHED_TOKENS", "Capacity", "In a step: 8192 on a GPU, 512 on the CPU."),
+]
+_GpuMemoryUtilization = Annotated[
+    float, _flag("GPU_MEMORY_UTILIZATION", "Capacity", "The most of a GPU's memory to use.")
+]
+_KvCacheTokens = Annotated[
+    int | None, _flag("KV_CACHE_TOKENS", "Capacity", "The cache's size; from memory by default.")
+]
+_EnforceEager = Annotated[bool, _flag("ENFORCE_EAGER", "Capacity", "Use no CUDA graphs.")]
+_Threads = Annotated[
+    int | None, _flag("THREADS", "Capacity", "For the CPU's kernels; one a core by default.")
+]
 
 
 @app.command()
@@ -45,7 +65,11 @@ def serve(
     drain_seconds: Annotated[
         float, _flag("DRAIN_SECONDS", "Server", "Time to finish after SIGTERM.", min=0, max=86400)
     ] = _SERVER.drain_seconds,
-    device: Annotated[str, _flag("DEVICE", "Model", "auto, cpu, cuda or cuda:N.")] = _ENGINE.device,
+    record: Annotated[
+        str | None,
+        _flag("RECORD", "Server", "Append each request and its reply, for verify.", metavar="FILE"),
+    ] = None,
+    device: _Device = _ENGINE.device,
     dtype: Annotated[
         str, _flag("DTYPE", "Model", "auto (the checkpoint's), bfloat16, float16 or float32.")
     ] = _ENGINE.dtype,
@@ -64,29 +88,15 @@ def serve(
     deterministic: Annotated[
         bool, _flag("DETERMINISTIC", "Mode", "Off: torch's own products, and no promise.")
     ] = _ENGINE.deterministic,
-    max_num_seqs: Annotated[
-        int, _flag("MAX_NUM_SEQS", "Capacity", "Sequences that run at once.")
-    ] = _ENGINE.max_num_seqs,
-    max_num_batched_tokens: Annotated[
-        int | None,
-        _flag("MAX_NUM_BATCHED_TOKENS", "Capacity", "In a step: 8192 on a GPU, 512 on the CPU."),
-    ] = None,
-    gpu_memory_utilization: Annotated[
-        float, _flag("GPU_MEMORY_UTILIZATION", "Capacity", "The most of a GPU's memory to use.")
-    ] = _ENGINE.gpu_memory_utilization,
-    kv_cache_tokens: Annotated[
-        int | None,
-        _flag("KV_CACHE_TOKENS", "Capacity", "The cache's size; from memory by default."),
-    ] = None,
+    max_num_seqs: _MaxNumSeqs = _ENGINE.max_num_seqs,
+    max_num_batched_tokens: _MaxNumBatchedTokens = None,
+    gpu_memory_utilization: _GpuMemoryUtilization = _ENGINE.gpu_memory_utilization,
+    kv_cache_tokens: _KvCacheTokens = None,
     enable_prefix_caching: Annotated[
         bool, _flag("ENABLE_PREFIX_CACHING", "Capacity", "Share cached prefixes between requests.")
     ] = _ENGINE.enable_prefix_caching,
-    enforce_eager: Annotated[
-        bool, _flag("ENFORCE_EAGER", "Capacity", "Use no CUDA graphs.")
-    ] = _ENGINE.enforce_eager,
-    threads: Annotated[
-        int | None, _flag("THREADS", "Capacity", "For the CPU's kernels; one a core by default.")
-    ] = None,
+    enforce_eager: _EnforceEager = _ENGINE.enforce_eager,
+    threads: _Threads = None,
     spec_method: Annotated[
         str | None, _flag("SPEC_METHOD", "Speculation", "ngram guesses from the text so far.")
     ] = None,
@@ -146,6 +156,37 @@ def check(
     else:
         show(verdict)
     raise typer.Exit(0 if verdict.reproducible else 1)
+
+
+@app.command()
+def verify(
+    file: Annotated[str, typer.Argument(help="Written by serve --record; - is standard input.")],
+    model: Annotated[
+        str | None, _flag("VERIFY_MODEL", "Model", "In place of each record's model and revision.")
+    ] = None,
+    revision: Annotated[
+        str | None, _flag("VERIFY_REVISION", "Model", "In place of each record's revision.")
+    ] = None,
+    device: _Device = _ENGINE.device,
+    max_num_seqs: _MaxNumSeqs = _ENGINE.max_num_seqs,
+    max_num_batched_tokens: _MaxNumBatchedTokens = None,
+    gpu_memory_utilization: _GpuMemoryUtilization = _ENGINE.gpu_memory_utilization,
+    kv_cache_tokens: _KvCacheTokens = None,
+    enforce_eager: _EnforceEager = _ENGINE.enforce_eager,
+    threads: _Threads = None,
+) -> None:
+    """Recompute recorded replies. Exits 0 if every one matches, and 1 if not."""
+    given = {name: value for name, value in locals().items() if value is not None}
+    del given["file"]
+    try:
+        EngineConfig.checked(**given)
+        with sys.stdin.buffer if file == "-" else open(file, "rb") as records:
+            from .verify.run import verify
+
+            matched = verify(records, given)
+    except (StartupError, OSError) as error:
+        _fail(str(error), status=1)
+    raise typer.Exit(0 if matched else 1)
 
 
 def _fail(message: str, status: int) -> NoReturn:

@@ -24,7 +24,7 @@ async def create_completion(body: CompletionBody, service: TheService) -> Respon
 
 class TextFormat:
     id_prefix = "cmpl"
-    object_name = "text_completion"
+    object_name = chunk_name = "text_completion"
 
     def __init__(self, intake: Intake, body: CompletionBody) -> None:
         pairs = zip(body.prompts, body.per_prompt(len(body.prompts)), strict=True)
@@ -37,14 +37,14 @@ class TextFormat:
         ]
         self._speller = Speller(intake.tokenizer, body.return_tokens_as_token_ids)
 
-    def choices(
+    def choice(
         self,
         base: Choice,
         output: Completion,
         prompt: int,
         scores: PromptLogprobs | None,
         first: bool,
-    ) -> list[TextChoice]:
+    ) -> TextChoice:
         echo, echo_offsets = self._echoes[prompt]
         logprobs = None
         if output.token_logprobs is not None and output.top_logprobs is not None:
@@ -55,9 +55,10 @@ class TextFormat:
                 logprobs["text_offset"] += echo_offsets
             self._extend(logprobs, output.token_ids, output.token_logprobs, output.top_logprobs)
             logprobs["text_offset"] += [len(echo) + offset for offset in output.text_offsets]
-        return [
-            {**base, "text": echo + output.text if first else output.text, "logprobs": logprobs}
-        ]
+        return {**base, "text": echo + output.text if first else output.text, "logprobs": logprobs}
+
+    def chunks(self, choice: TextChoice, first: bool) -> list[TextChoice]:
+        return [choice]
 
     def _extend(
         self,

@@ -11,3 +11,4 @@ class ServerConfig:
     served_model_name: str | None = None
     max_queued_requests: int = 8192
     drain_seconds: float = 30.0
+    record: str | None = None

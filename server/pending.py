@@ -29,6 +29,7 @@ class Pending(Response, ABC):
     def __init__(self, service: Service, requests: list[Request], arrived: float) -> None:
         super().__init__()
         self._bridge = service.bridge
+        self._recorder = service.recorder
         self._requests = requests
         self._arrived = arrived
 

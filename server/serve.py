@@ -15,6 +15,7 @@ import uvicorn
 from ..engine.config import EngineConfig
 from ..kernels.errors import StartupError
 from .config import ServerConfig
+from .journal import Journal
 from .logs import configure_logging
 from .process import Streams, engine_process
 
@@ -66,8 +67,9 @@ async def _run(config: ServerConfig, engine: EngineConfig, listener: socket.sock
     assert task is not None
     for number in _SIGNALS:
         loop.add_signal_handler(number, task.cancel)
+    journal = None if config.record is None else Journal.create(config.record)
     async with engine_process() as streams:
-        service = await _connect(config, engine, streams)
+        service = await _connect(config, engine, streams, journal)
         server = _Server(service, config)
         with _port_errors(config):
             listener.listen()
@@ -77,11 +79,14 @@ async def _run(config: ServerConfig, engine: EngineConfig, listener: socket.sock
         return await server.run_with_engine(listener)
 
 
-async def _connect(config: ServerConfig, engine: EngineConfig, streams: Streams) -> "Service":
+async def _connect(
+    config: ServerConfig, engine: EngineConfig, streams: Streams, journal: Journal | None
+) -> "Service":
     # These pull in torch. Importing them here lets the engine's process start meanwhile.
     from . import channel
     from .bridge import Bridge
     from .metrics import Metrics
+    from .recorder import Recorder
     from .service import Service
 
     reader, writer = streams
@@ -104,7 +109,8 @@ async def _connect(config: ServerConfig, engine: EngineConfig, streams: Streams)
     name = config.served_model_name or engine.model
     metrics = Metrics(name)
     bridge = Bridge(streams, metrics, engine.max_num_seqs + config.max_queued_requests)
-    return Service(name, ready.fingerprint, intake, bridge, metrics)
+    recorder = Recorder(journal, engine, intake) if journal else None
+    return Service(name, ready.fingerprint, intake, bridge, metrics, recorder=recorder)
 
 
 class _Server(uvicorn.Server):

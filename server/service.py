@@ -12,6 +12,7 @@ from .bodies import Addressed
 from .bridge import Bridge
 from .errors import ApiError
 from .metrics import Metrics
+from .recorder import Recorder
 from .shapes import Envelope
 
 
@@ -23,6 +24,7 @@ class Service:
     bridge: Bridge
     metrics: Metrics
     started: int = field(default_factory=lambda: int(time.time()))
+    recorder: Recorder | None = None
 
     def envelope(self, id_prefix: str, object_name: str) -> Envelope:
         return Envelope(

@@ -1,0 +1,100 @@
+"""How much faster a long reply is verified than it was generated, each alone on the engine.
+
+With no --shape, this runs SmolLM2 on the CPU. With one, it runs random weights on any device.
+"""
+
+import statistics
+import tempfile
+import time
+from pathlib import Path
+
+import typer
+
+from isotoken import LLM
+from isotoken.engine.config import EngineConfig
+from isotoken.server.bodies import CompletionBody
+from isotoken.server.completions import TextFormat
+from isotoken.server.journal import Journal
+from isotoken.server.recorder import Recorder
+from isotoken.server.render import whole_reply
+from isotoken.server.verify.lines import read_lines, record_on
+from isotoken.server.verify.recompute import recompute
+from isotoken.server.verify.verdict import Outcome
+
+from .engine import card
+from .features import RECORDS
+from .table import Row, show
+from .text import write_model
+
+PROMPT = "The lighthouse keeper found a message in a bottle, and"
+CASES = {
+    "sampled": {"ignore_eos": True},
+    "top-p, penalties, 5 logprobs": {
+        "ignore_eos": True,
+        "top_p": 0.9,
+        "frequency_penalty": 0.2,
+        "logprobs": 5,
+    },
+    "JSON schema": {"structured_outputs": {"json": RECORDS}},
+}
+_COLUMNS = {
+    "generate": ("generate, s", ".3f"),
+    "verify": ("verify, s", ".3f"),
+    "ratio": ("times as fast", ".1f"),
+    "least": ("least", ".1f"),
+}
+
+
+def generate(llm: LLM, config: EngineConfig, body: CompletionBody, file: Path) -> float:
+    """Record a reply as the server does. Only generating it is timed."""
+    engine, began, results = llm.engine, time.perf_counter(), []
+    format_ = TextFormat(engine.intake, body)
+    engine.add(*format_.requests)
+    while engine.busy:
+        results += engine.step()
+    elapsed = time.perf_counter() - began
+    reply = {"object": format_.object_name, "system_fingerprint": llm.fingerprint}
+    reply |= whole_reply(body, format_, results)
+    assert reply["usage"]["completion_tokens"] == body.max_tokens
+    Recorder(Journal(file), config, engine.intake).keep(body, format_.requests, results, reply)
+    return elapsed
+
+
+def verify(llm: LLM, file: Path) -> float:
+    began = time.perf_counter()
+    with file.open("rb") as records:
+        [verdict] = recompute(llm.engine, ((line, record_on(line)) for line in read_lines(records)))
+    assert verdict.outcome is Outcome.MATCH, verdict
+    return time.perf_counter() - began
+
+
+def measure(llm: LLM, config: EngineConfig, body: CompletionBody, runs: int) -> Row:
+    pairs = []
+    for _ in range(runs):  # in turns, since a shared machine's speed drifts
+        with tempfile.TemporaryDirectory() as folder:
+            file = Path(folder, "records.jsonl")
+            pairs.append((generate(llm, config, body, file), verify(llm, file)))
+    generating, verifying = map(statistics.median, zip(*pairs, strict=True))
+    ratios = [slow / fast for slow, fast in pairs]
+    ratio = statistics.median(ratios)
+    return {"generate": generating, "verify": verifying, "ratio": ratio, "least": min(ratios)}
+
+
+def main(shape: str | None = None, tokens: int = 1000, runs: int = 3) -> None:
+    options: dict[str, object] = {"device": "cpu"}
+    with tempfile.TemporaryDirectory() as folder:
+        if shape:
+            options = {"model": write_model(folder, shape), "load_format": "dummy"}
+        options["enable_prefix_caching"] = False  # or verifying would find the prompt computed
+        llm, config = LLM(**options), EngineConfig.checked(**options)
+    rows = {}
+    for name, fields in CASES.items():
+        body = CompletionBody(prompt=PROMPT, seed=0, temperature=0.8, max_tokens=tokens, **fields)
+        measure(llm, config, body.model_copy(update={"max_tokens": 16}), runs=1)
+        rows[name] = measure(llm, config, body, runs)
+    print(f"{tokens} tokens of {shape or config.model} on {card() if shape else 'the CPU'}")
+    show("reply", rows, _COLUMNS)
+
+
+if __name__ == "__main__":
+    typer.run(main)

@@ -1,0 +1,56 @@
+"""`--record`: a reply that cannot be recorded is not delivered."""
+
+import logging
+from collections.abc import Mapping
+from pathlib import Path
+
+import torch
+
+from ..engine.config import EngineConfig
+from ..engine.intake import Intake
+from ..engine.request import Request, Update
+from .bodies import Addressed
+from .errors import ApiError
+from .journal import Journal
+from .record import Mode, Setup, record_line
+
+_log = logging.getLogger(__name__)
+
+
+def mode_of(config: EngineConfig) -> Mode:
+    if not config.deterministic:
+        return "unchecked"
+    on_cpu = config.device == "cpu" or (config.device == "auto" and not torch.cuda.is_available())
+    return "portable" if on_cpu else "deterministic"
+
+
+class Recorder:
+    def __init__(self, journal: Journal, config: EngineConfig, intake: Intake) -> None:
+        self._journal = journal
+        folder = Path(config.model).expanduser()
+        self._model = str(folder.absolute()) if folder.is_dir() else config.model
+        template = None if config.chat_template is None else intake.chat_template
+        self._setup = Setup(
+            revision=config.revision,
+            load_format=config.load_format,
+            dtype=config.dtype,
+            max_model_len=intake.max_model_len,
+            chat_template=template.source if template else None,
+            mode=mode_of(config),
+        )
+
+    def keep(
+        self,
+        body: Addressed,
+        requests: list[Request],
+        results: list[Update],
+        reply: Mapping[str, object],
+    ) -> None:
+        """Blocks until the record is on the disk, so call it on a thread."""
+        line = record_line(self._model, self._setup, body, requests, results, reply)
+        try:
+            self._journal.append(line)
+        except OSError as error:
+            _log.error("Cannot record to %s: %s", self._journal.path, error.strerror)
+            message = f"the reply is withheld, since it could not be recorded: {error.strerror}"
+            raise ApiError(500, message, code="record_failed") from error

@@ -1,0 +1,1 @@
+"""`isotoken verify`: recompute the replies in a file of records."""

@@ -1,0 +1,71 @@
+"""Verify a file. Each model and setup is loaded once, and only one is loaded at a time.
+
+A pass takes the records that suit the engine of its first, and sets the others aside for the next.
+"""
+
+import os
+from collections.abc import Iterable, Iterator, Mapping
+from itertools import chain
+from typing import IO, Any
+
+from ...engine.llm import LLM
+from ..record import Mode, Record, RecordError
+from .lines import Spool, read_lines, record_on
+from .recompute import recompute
+from .report import Report
+from .verdict import Line, Outcome
+
+Options = Mapping[str, Any]  # keywords of `LLM`
+Records = Iterator[tuple[Line, Record]]
+
+
+def verify(file: IO[bytes], given: Options) -> bool:
+    """Print a report. True if there are records, and all of them match."""
+    report, lines = Report(os.fstat(file.fileno()).st_size), read_lines(file)
+    while first := next(records := _readable(lines, report), None):
+        options, later = engine_options(first[1], given), Spool()
+        _pass(options, chain([first], _suited(records, options, given, later)), report)
+        lines = later.drain()
+    return report.conclude()
+
+
+def engine_options(record: Record, given: Options) -> Options:
+    """The record's, but for what was given. Another model does not take the recorded revision."""
+    options = {"model": record.model, **record.setup.model_dump(exclude={"mode"})}
+    if "model" in given:
+        options["revision"] = None
+    return {**options, **given, **_mode_options(record.setup.mode, given.get("device", "auto"))}
+
+
+def _mode_options(mode: Mode, device: str) -> Options:
+    if mode == "portable":
+        return {"device": "cpu" if device == "auto" else device}
+    return {"deterministic": mode == "deterministic"}
+
+
+def _pass(options: Options, records: Records, report: Report) -> None:
+    try:
+        llm = LLM(**options)
+    except Exception as error:  # a record may name anything, so a refusal is not the only way out
+        for line, _ in records:
+            report.add(line.verdict(Outcome.NOT_RUN, f"cannot load its model: {error}"))
+        return
+    with llm, report.progress():
+        for verdict in recompute(llm.engine, records):
+            report.add(verdict)
+
+
+def _readable(lines: Iterable[Line], report: Report) -> Records:
+    for line in lines:
+        try:
+            yield line, record_on(line)
+        except RecordError as error:
+            report.add(line.verdict(Outcome.UNREADABLE, str(error)))
+
+
+def _suited(records: Records, options: Options, given: Options, later: Spool) -> Records:
+    for line, record in records:
+        if engine_options(record, given) == options:
+            yield line, record
+        else:
+            later.add(line)
