@@ -158,6 +158,7 @@ def main(
     workload: Annotated[list[str] | None, typer.Option(help="All by default.")] = None,
     runs: Annotated[int, typer.Option(min=1)] = 3,
     deterministic: bool = True,
+    portable: bool = False,
     echo: Annotated[bool, typer.Option(help="Also echo 16,384 tokens with logprobs.")] = True,
     both_modes: Annotated[bool, typer.Option(help="Also time --no-deterministic.")] = False,
     transformers: Annotated[bool, typer.Option(help="Also time transformers.")] = False,
@@ -172,7 +173,7 @@ def main(
     began, options = time.perf_counter(), {"gpu_memory_utilization": gpu_memory_utilization}
     rows: Rows = {}
     try:
-        with start(model, deterministic, **options) as llm:
+        with start(model, deterministic, portable=portable, **options) as llm:
             print(f"started in {time.perf_counter() - began:.1f} s", flush=True)
             warm_up(llm)
             rows |= measure(llm, model, workload or WORKLOADS, runs)

@@ -46,6 +46,7 @@ class EngineConfig(BaseModel):
     max_model_len: Positive | None = None
     chat_template: Annotated[str, BeforeValidator(_path_text)] | None = None
     deterministic: bool = True
+    portable: bool = False
 
     max_num_seqs: Annotated[int, Field(ge=1, le=16384)] = 256
     max_num_batched_tokens: Annotated[int, Field(ge=1, le=131072)] | None = None
@@ -54,10 +55,20 @@ class EngineConfig(BaseModel):
     enable_prefix_caching: bool = True
     enforce_eager: bool = False
     threads: Annotated[int, Field(ge=1, le=1024)] | None = None
+    tensor_parallel_size: Annotated[int, Field(ge=1, le=256)] = 1
+    distributed_backend: Literal["nccl", "gloo"] | None = None
 
     spec_method: Literal["ngram", "draft_model"] | None = None
     spec_model: Annotated[str, BeforeValidator(_path_text), Field(min_length=1)] | None = None
     spec_tokens: Annotated[int, Field(ge=1, le=16)] | None = None
+
+    @model_validator(mode="after")
+    def _modes_agree(self) -> Self:
+        if self.portable and not self.deterministic:
+            raise ValueError("portable does not go with deterministic off")
+        if self.distributed_backend is not None and self.tensor_parallel_size == 1:
+            raise ValueError("distributed_backend needs a tensor_parallel_size above 1")
+        return self
 
     @model_validator(mode="after")
     def _speculation_is_whole(self) -> Self:

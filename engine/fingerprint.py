@@ -3,10 +3,23 @@
 import hashlib
 import json
 from collections.abc import Collection
+from importlib.metadata import version
 from pathlib import Path
 
-from ..kernels.ops import NUMERICS_VERSION
+from ..kernels.ops import NUMERICS_VERSION, gpu_libraries, host_libraries
 from .model.files import DEFINING_FILES
+from .model.hosted.model import Hosted
+from .model.model import Model
+
+
+def arithmetic_of(model: Model) -> str:
+    """On the transformers route, torch's own operations run between our kernels."""
+    if not isinstance(model, Hosted):
+        return model.ops.arithmetic
+    gpu = gpu_libraries(model.ops.device) if model.ops.device.type == "cuda" else "no GPU"
+    return (
+        f"{model.ops.arithmetic}, {host_libraries()}, {gpu}, transformers {version('transformers')}"
+    )
 
 
 def fingerprint(

@@ -118,8 +118,10 @@ class LLM:
         return update.selection
 
     def close(self) -> None:
-        """Give back the model's memory."""
+        """Give back the model's memory, and end any other ranks."""
         with self._turn:
+            if self._engine is not None:
+                self._engine.runner.close()
             self._engine = None
             gc.collect()
             torch.cuda.empty_cache()

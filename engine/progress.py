@@ -8,10 +8,10 @@ from rich.progress import MofNCompleteColumn, Progress
 
 
 @contextmanager
-def progress(description: str, total: int) -> Iterator[Callable[[], None]]:
+def progress(description: str, total: int, wanted: bool = True) -> Iterator[Callable[[], None]]:
     """Yields the function that counts one more as done."""
     console = Console(stderr=True)
-    if not console.is_terminal:
+    if not (wanted and console.is_terminal):
         yield lambda: None
         return
     columns = *Progress.get_default_columns(), MofNCompleteColumn()

@@ -3,131 +3,109 @@
 import logging
 import time
 from collections.abc import Callable
+from contextlib import ExitStack
+from functools import partial
 
 import torch
 
-from ..kernels.ops import BLOCK, StartupError, open_ops
+from ..kernels.ops import BLOCK, StartupError
 from ..sampler.grammar import Grammars
 from ..sampler.sampler import Vocabulary
+from .assembly import Assembled, Assembly
 from .config import EngineConfig
 from .decode.draft import DraftModel
 from .decode.lookup import Lookup
 from .decode.speculation import Drafter, Speculator
 from .engine import Engine
-from .fingerprint import fingerprint
 from .intake import Intake
-from .model import memory
-from .model.decoder import Decoder, Loader
-from .model.families import ModelSpec
-from .model.runner import Capacity, Runner, matrix_uses
-from .model.weights import Weights
-from .progress import progress
-from .schedule.padding import Ladder
-from .stored import DTYPES, StoredModel
-from .text.chat import ChatTemplate
+from .ranks.group import Place, RankLost
+from .ranks.launch import lead, place_of
+from .ranks.leader import Leader
 from .text.tokenizer import Tokenizer
 
 _log = logging.getLogger(__name__)
 
-_STEP_TOKENS = {"cuda": 8192, "cpu": 512}
 _SPEC_TOKENS = 4
 
 
-def start_engine(config: EngineConfig, share: Callable[[Intake], None] = lambda _: None) -> Engine:
-    """`share` gets the intake before the weights load, so that a server can prepare meanwhile."""
+def start_engine(
+    config: EngineConfig,
+    share: Callable[[Intake], None] = lambda _: None,
+    on_rank_lost: Callable[[str], None] = lambda _: None,
+) -> Engine:
+    """`share` gets the intake before the weights load, so that a server can prepare meanwhile.
+
+    Once the engine runs, `on_rank_lost` is called from another thread if one of its ranks dies.
+    """
+    follow_unless_first(config)
     try:
-        return _start(config, share)
+        return _start(config, share, on_rank_lost)
     except torch.OutOfMemoryError as error:
         raise StartupError(
             f"the GPU has too little free memory for {config.model} with these settings"
         ) from error
+    except RankLost as error:
+        raise StartupError(str(error)) from error
 
 
-def _start(config: EngineConfig, share: Callable[[Intake], None]) -> Engine:
-    began, device = time.monotonic(), _device(config.device)
-    served = StoredModel.open(config.model, config.revision)
-    length = _max_length(config, served.spec)
-    memory.check_requested(config, length)
-    template = ChatTemplate.load(served.tokenizer, config.chat_template)
-    vocabulary = served.vocabulary()
-    models = [served, *([served.draft(config.spec_model)] if config.spec_model else [])]
-    weights = [model.weights(dummy=config.load_format == "dummy") for model in models]
-    dtypes = [each.dtype if config.dtype == "auto" else DTYPES[config.dtype] for each in weights]
-    grammars = _grammars(served.tokenizer, vocabulary)
-    intake = Intake(served.tokenizer, template, vocabulary, length, config.max_num_seqs, grammars)
+def follow_unless_first(config: EngineConfig) -> None:
+    """Under torchrun, a rank other than 0 stays here, and ends when rank 0 does."""
+    if (place := place_of(config)).rank > 0:
+        from .ranks.follower import follow
+
+        follow(config, place)
+
+
+def _start(
+    config: EngineConfig, share: Callable[[Intake], None], on_rank_lost: Callable[[str], None]
+) -> Engine:
+    began, place = time.monotonic(), place_of(config)
+    assembly = Assembly(config, place)
+    tokenizer, vocabulary = assembly.served.tokenizer, assembly.vocabulary
+    limits = assembly.capacity.length, config.max_num_seqs
+    intake = Intake(
+        tokenizer, assembly.template, vocabulary, *limits, _grammars(tokenizer, vocabulary)
+    )
     share(intake)
     _log.info("Loading %s. The first start also compiles kernels, for about a minute", config.model)
-    tokens = config.max_num_batched_tokens or _STEP_TOKENS[device.type]
-    capacity = Capacity(config.max_num_seqs, tokens, length)
-    decoders = [
-        _decoder(config, device, length, model.spec, source, dtype)
-        for model, source, dtype in zip(models, weights, dtypes, strict=True)
-    ]
-    runners, blocks = _runners(config, decoders, vocabulary, capacity)
-    identity = fingerprint(
-        folder=served.files.folder,
-        weights_digest=weights[0].digest,
-        chat_template=template.source if template else None,
-        eos_ids=vocabulary.eos_ids,
-        dtype=str(dtypes[0]),
-        max_model_len=length,
-        arithmetic=decoders[0].ops.arithmetic,
-    )
+    if place.ranks == 1:
+        parts = assembly.assemble(group=None)
+    else:
+        parts = _assemble_with_ranks(config, place, assembly, on_rank_lost)
     _log.info(
         "Loaded %s on %s in %.1f s: %s, a cache of %d tokens, fingerprint %s",
-        *(config.model, device, time.monotonic() - began, dtypes[0], blocks * BLOCK, identity),
+        *(config.model, assembly.device, time.monotonic() - began),
+        *(assembly.dtype, parts.blocks * BLOCK, parts.fingerprint),
     )
-    speculator = _speculator(config, runners, blocks)
-    return Engine(runners[0], intake, identity, blocks, config.enable_prefix_caching, speculator)
+    caching, speculator = config.enable_prefix_caching, _speculator(config, parts)
+    return Engine(parts.runners[0], intake, parts.fingerprint, parts.blocks, caching, speculator)
 
 
-def _decoder(
-    config: EngineConfig,
-    device: torch.device,
-    length: int,
-    spec: ModelSpec,
-    weights: Weights,
-    dtype: torch.dtype,
-) -> Decoder:
-    ops = open_ops(device, dtype, spec.heads, config.deterministic, config.threads)
-    ops.activate()
-    with progress("Loading weights", spec.layers) as done:
-        return Loader(spec, ops, weights, dtype).decoder(length, done)
+def _assemble_with_ranks(
+    config: EngineConfig, place: Place, assembly: Assembly, on_rank_lost: Callable[[str], None]
+) -> Assembled:
+    ranks, running = ExitStack(), False
+
+    def ended() -> None:
+        if running and group.lost is not None:
+            on_rank_lost(group.lost)
+
+    try:
+        group = ranks.enter_context(lead(config, place, assembly.uses_nccl))
+        group.watch(ended)
+        parts = assembly.assemble(group, partial(Leader, group, ranks.close))
+        running = True
+        group.check()
+    except BaseException:
+        ranks.close()
+        raise
+    return parts
 
 
-def _runners(
-    config: EngineConfig, decoders: list[Decoder], vocabulary: Vocabulary, capacity: Capacity
-) -> tuple[list[Runner], int]:
-    """Runners with their kernels checked, their caches allocated and their graphs captured.
-
-    Every cache has the same number of blocks, which is returned too.
-    """
-    device, runners = decoders[0].ops.device, []
-    graphs = device.type == "cuda" and not config.enforce_eager
-    for decoder in decoders:
-        ladder = None
-        if device.type == "cuda":
-            uses = matrix_uses(decoder, sizes := Ladder(capacity.tokens))
-            with progress("Checking kernels", len(uses)) as done:
-                decoder.ops.choose_kernels(uses, done)
-            ladder = sizes if config.deterministic or graphs else None
-        runners.append(Runner(decoder, vocabulary, capacity, ladder))
-    token_bytes = sum(decoder.ops.cache_bytes * decoder.spec.layers for decoder in decoders)
-    steps = [runner.warm_up for runner in runners]
-    blocks = memory.cache_blocks(config, device, capacity.length, token_bytes, steps)
-    for runner in runners:
-        runner.allocate(blocks)
-        if graphs:
-            calls = runner.graph_calls()
-            with progress("Capturing CUDA graphs", len(calls)) as done:
-                runner.graphs.capture(calls, done)
-    return runners, blocks
-
-
-def _speculator(config: EngineConfig, runners: list[Runner], blocks: int) -> Speculator | None:
-    served = runners[0].decoder
+def _speculator(config: EngineConfig, parts: Assembled) -> Speculator | None:
+    served = parts.runners[0].model
     if config.spec_model:
-        drafter: Drafter = DraftModel(runners[1], blocks, served)
+        drafter: Drafter = DraftModel(parts.runners[1], parts.blocks, served)
     elif config.spec_method:
         drafter = Lookup()
     else:
@@ -141,23 +119,3 @@ def _grammars(tokenizer: Tokenizer | None, vocabulary: Vocabulary) -> Grammars |
     if tokenizer is None or not eos_ids:
         return None
     return Grammars(tokenizer.pieces, tokenizer.special, eos_ids, vocabulary.size)
-
-
-def _device(name: str) -> torch.device:
-    if name == "cpu" or (name == "auto" and not torch.cuda.is_available()):
-        return torch.device("cpu")
-    index = int(name.partition(":")[2] or 0)
-    if index >= torch.cuda.device_count():
-        raise StartupError(f"device is {name}, but torch sees {torch.cuda.device_count()} GPUs")
-    if torch.version.hip or torch.cuda.get_device_capability(index) < (8, 0):
-        raise StartupError("the GPU must be NVIDIA's, Ampere or later; --device cpu works anywhere")
-    return torch.device("cuda", index)
-
-
-def _max_length(config: EngineConfig, spec: ModelSpec) -> int:
-    if config.max_model_len is not None and config.max_model_len > spec.max_positions:
-        raise StartupError(
-            f"max_model_len is {config.max_model_len}, but this model has only "
-            f"{spec.max_positions} positions"
-        )
-    return config.max_model_len or spec.max_positions

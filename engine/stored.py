@@ -9,8 +9,11 @@ from ..kernels.ops import StartupError
 from ..sampler.sampler import Vocabulary
 from .model.checkpoint import Checkpoint
 from .model.dummy import DummyWeights
-from .model.families import ModelSpec, describe, parse_config
+from .model.families import FAMILIES
 from .model.files import ModelFiles
+from .model.hosted.survey import HostedSpec, survey
+from .model.refusals import parse_config
+from .model.spec import ModelSpec
 from .model.weights import Weights
 from .text.tokenizer import Tokenizer
 
@@ -20,16 +23,17 @@ DTYPES = {"bfloat16": torch.bfloat16, "float16": torch.float16, "float32": torch
 @dataclass(frozen=True)
 class StoredModel:
     files: ModelFiles
-    spec: ModelSpec
+    spec: ModelSpec | HostedSpec
     tokenizer: Tokenizer | None
 
     @classmethod
     def open(cls, name: str, revision: str | None) -> Self:
         files = ModelFiles.open(name, revision)
         parsed = parse_config(files.json("config.json"))
-        return cls(files, describe(parsed), Tokenizer.load(files.folder, parsed))
+        spec = FAMILIES.get(parsed.model_type, survey)(parsed)
+        return cls(files, spec, Tokenizer.load(files.folder, parsed))
 
-    def draft(self, name: str) -> "StoredModel":
+    def draft(self, name: str, length: int) -> "StoredModel":
         """Open a model that is to guess this one's tokens."""
         try:
             draft = StoredModel.open(name, revision=None)
@@ -42,13 +46,23 @@ class StoredModel:
             problem = "its tokenizer gives the ids other texts"
         if problem:
             raise StartupError(f"spec_model {name} has another vocabulary: {problem}")
+        spec = draft.spec
+        if spec.max_positions < length and not (
+            isinstance(spec, ModelSpec) and spec.layers[0].rope
+        ):
+            raise StartupError(  # RoPE goes on past its training, but learned positions end
+                f"spec_model {name} has {spec.max_positions} positions: "
+                f"pass --max-model-len {spec.max_positions}"
+            )
         return draft
 
     def vocabulary(self) -> Vocabulary:
         size, tokenizer = self.spec.vocabulary, self.tokenizer
+        config = self.files.json("config.json")
         sources = (
             self.files.json("generation_config.json").get("eos_token_id"),
-            self.files.json("config.json").get("eos_token_id"),
+            config.get("eos_token_id"),
+            (config.get("text_config") or {}).get("eos_token_id"),
             tokenizer.pretrained.eos_token_id if tokenizer else None,
         )
         given: Any = next((source for source in sources if source is not None), [])

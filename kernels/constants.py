@@ -3,7 +3,7 @@
 Changing any of them changes replies, so it must raise `NUMERICS_VERSION`.
 """
 
-NUMERICS_VERSION = 2
+NUMERICS_VERSION = 3
 
 BLOCK = 64  # tokens in a cache block; attention walks keys a block at a time
 SEGMENT = 512  # keys that share one softmax state before states are merged
@@ -40,6 +40,13 @@ LOG_SERIES = (
 )
 SQRT_HALF_BITS = 0x3F3504F3
 BELOW_ONE = 1 - 2**-24  # the largest fp32 under 1
+
+# GELU's tanh form is x · sigmoid(x · (a · x² + b)), for this (a, b).
+GELU_TANH = (0.07135481627260025, 1.5957691216057308)
+# The normal tail beyond |x| is t·P(t)·exp(-x² / 2), for t = 1 / (1 + TAIL_RATE · |x|), to 8e-8.
+# The coefficients are those of Abramowitz and Stegun's formula 7.1.26, halved.
+TAIL_RATE = 0.23164188826636045
+TAIL_SERIES = (0.5307027145, -0.7265760135, 0.7107068705, -0.142248368, 0.127414796)
 
 # SplitMix64's constants, which mix each (position, token) into the context hash.
 MIX = (0x9E3779B97F4A7C15, 0xBF58476D1CE4E5B9, 0x94D049BB133111EB)

@@ -18,45 +18,70 @@ from .constants import BLOCK, NUMERICS_VERSION
 from .cpu.threads import start_threads
 from .errors import StartupError
 from .folders import cache_folder
+from .platforms import gpu_libraries, host_libraries
 from .slots import BAD_LOGITS, ENDS, NO_TOKEN, NOTHING_ALLOWED, History, Readings, Rows, Settings
-from .tensors import Cache, HeadNorms, Heads, Matrix
+from .tensors import (
+    ACTIVATIONS,
+    NO_WINDOW,
+    PLAIN,
+    Activation,
+    Cache,
+    Finish,
+    HeadNorms,
+    Heads,
+    Matrix,
+    Mode,
+    Norm,
+    Scoring,
+)
 
 __all__ = [
+    "ACTIVATIONS",
     "BAD_LOGITS",
     "BLOCK",
     "ENDS",
     "NOTHING_ALLOWED",
     "NO_SLOT",
     "NO_TOKEN",
+    "NO_WINDOW",
     "NUMERICS_VERSION",
     "PENDING",
+    "PLAIN",
     "SCRATCH_BLOCK",
+    "Activation",
     "Batch",
     "BatchFormat",
     "Cache",
+    "Finish",
     "HeadNorms",
     "Heads",
     "History",
     "Ints",
     "Matrix",
+    "Mode",
+    "Norm",
     "Ops",
     "Packed",
     "Readings",
     "Rows",
+    "Scoring",
     "Settings",
     "Spans",
     "StartupError",
     "Tiling",
     "cache_folder",
     "capture_graph",
+    "gpu_libraries",
+    "host_libraries",
     "open_ops",
 ]
 
 
 class Ops(Protocol):
-    """Activations are [rows, width], in fp32 on the CPU and in the weights' type on a GPU."""
+    """Activations are [rows, width]. In fp32 they follow the portable arithmetic."""
 
     device: torch.device
+    dtype: torch.dtype  # of activations and the cache
     tiling: Tiling
 
     @property
@@ -80,10 +105,15 @@ class Ops(Protocol):
     def new_rows(self, rows: int, width: int) -> Tensor:
         """Room for activations."""
 
+    def as_rows(self, x: Tensor) -> Tensor:
+        """Another library's [rows, width] as activations. It is copied only if it must be."""
+
     def upload(self, source: Tensor, target: Tensor) -> None:
         """Copy from the host without waiting for earlier kernels."""
 
-    def pack(self, weight: Tensor, gated: bool = False) -> Matrix: ...
+    def pack(
+        self, weight: Tensor, bias: Tensor | None = None, finish: Finish = PLAIN
+    ) -> Matrix: ...
 
     def pack_vector(self, weight: Tensor) -> Tensor: ...
 
@@ -92,28 +122,35 @@ class Ops(Protocol):
     def copy_block(self, cache: Cache, source: int, target: int) -> None:
         """In every layer."""
 
-    def embed(self, table: Matrix, tokens: Tensor) -> Tensor: ...
+    def embed(self, table: Matrix, tokens: Tensor, scale: float = 1.0) -> Tensor: ...
 
     def take_rows(self, x: Tensor, rows: Tensor) -> Tensor: ...
 
     def linear(self, x: Tensor, weight: Matrix) -> Tensor:
         """x · weightᵀ, with one fp32 accumulator for each output, walked along the inputs.
 
-        A gated weight's outputs are rounded to the activations' type, and then gated.
+        The outputs are rounded to the activations' type, and only then biased and finished.
         """
 
-    def norm(self, residual: Tensor, update: Tensor | None, weight: Tensor, eps: float) -> Tensor:
-        """Add `update` to `residual` in place, and return the sum's RMS norm."""
+    def activated(self, x: Tensor, activation: Activation) -> Tensor: ...
+
+    def norm(self, residual: Tensor, update: Tensor | None, norm: Norm) -> Tensor:
+        """Add `update` to `residual` in place, and return the sum, normed."""
 
     def rope_and_cache(
-        self, qkv: Tensor, angles: Tensor, norms: HeadNorms | None, cache: Cache, batch: Batch
+        self,
+        qkv: Tensor,
+        angles: Tensor | None,
+        norms: HeadNorms | None,
+        cache: Cache,
+        batch: Batch,
     ) -> None:
         """Rotate the queries in place, and store the rotated keys and the values.
 
-        `angles` is fp32 [positions, head width]: cosines, then sines.
+        `angles` is fp32 [positions, head width]: cosines, then sines. None rotates nothing.
         """
 
-    def attend(self, qkv: Tensor, cache: Cache, batch: Batch) -> Tensor:
+    def attend(self, qkv: Tensor, cache: Cache, batch: Batch, scoring: Scoring) -> Tensor:
         """Causal attention. Padding rows of the result hold anything."""
 
     def exchange_tokens(self, history: History[Tensor], batch: Batch) -> Tensor:
@@ -140,15 +177,15 @@ def open_ops(
     device: torch.device,
     dtype: torch.dtype,
     heads: Heads,
-    deterministic: bool = True,
+    mode: Mode = "deterministic",
     threads: int | None = None,
 ) -> Ops:
     # Each backend is imported on demand: Numba and Triton are slow to load, and one may be absent.
     if device.type == "cuda":
         from .gpu.backend import GpuOps
 
-        return GpuOps(device, dtype, heads, deterministic)
+        return GpuOps(device, dtype, heads, mode)
     count = start_threads(threads)
     from .cpu.backend import CpuOps
 
-    return CpuOps(heads, deterministic, count)
+    return CpuOps(heads, mode != "unchecked", count)

@@ -1,10 +1,16 @@
-"""The weights and cache that a backend stores in a layout of its own."""
+"""What describes a model to a backend, and the weights and cache that it stores in its own way."""
 
-import math
 from collections.abc import Hashable
 from dataclasses import dataclass
+from typing import Literal, get_args
 
 from torch import Tensor
+
+Mode = Literal["deterministic", "portable", "unchecked"]
+Activation = Literal["silu", "gelu", "gelu_tanh"]
+
+ACTIVATIONS: tuple[Activation, ...] = get_args(Activation)
+NO_WINDOW = 2**30
 
 
 @dataclass(frozen=True)
@@ -14,16 +20,32 @@ class Heads:
     query: int
     kv: int
     width: int
+    cap: float | None = None  # a score s becomes cap · tanh(s / cap)
 
     @property
     def group(self) -> int:
         """Query heads that share one key-value head."""
         return self.query // self.kv
 
-    @property
-    def scale(self) -> float:
-        """Of a score, for a softmax in base 2."""
-        return math.log2(math.e) / math.sqrt(self.width)
+
+@dataclass(frozen=True)
+class Scoring:
+    """How one layer's queries meet their keys."""
+
+    scale: float
+    window: int = NO_WINDOW  # a query sees this many keys, its own included
+
+
+@dataclass(frozen=True)
+class Finish:
+    """What becomes of a product's outputs, after their bias."""
+
+    activation: Activation | None = None
+    gated: bool = False  # the first half of the outputs, activated, multiplies the second
+    cap: float | None = None
+
+
+PLAIN = Finish()
 
 
 @dataclass(frozen=True)
@@ -33,12 +55,32 @@ class Matrix:
     data: Tensor
     outputs: int
     inputs: int
-    gated: bool = False  # its product is SiLU of the first half of the outputs, times the second
+    bias: Tensor | None = None
+    finish: Finish = PLAIN
 
     @property
     def kind(self) -> Hashable:
         """Matrices of one kind can use the same kernels."""
-        return self.outputs, self.inputs, self.gated
+        return self.outputs, self.inputs, self.bias is None, self.finish
+
+    @property
+    def is_plain(self) -> bool:
+        return self.bias is None and self.finish == PLAIN
+
+    @property
+    def results(self) -> int:
+        """The width of the finished product."""
+        return self.outputs // 2 if self.finish.gated else self.outputs
+
+
+@dataclass(frozen=True)
+class Norm:
+    """An RMS norm or, if `centred`, a LayerNorm."""
+
+    gain: Tensor
+    eps: float
+    bias: Tensor | None = None
+    centred: bool = False
 
 
 @dataclass(frozen=True)

@@ -39,6 +39,9 @@ _KvCacheTokens = Annotated[
     int | None, _flag("KV_CACHE_TOKENS", "Capacity", "The cache's size; from memory by default.")
 ]
 _EnforceEager = Annotated[bool, _flag("ENFORCE_EAGER", "Capacity", "Use no CUDA graphs.")]
+_TensorParallelSize = Annotated[
+    int, _flag("TENSOR_PARALLEL_SIZE", "Capacity", "Ranks that share the model, a GPU each.")
+]
 _Threads = Annotated[
     int | None, _flag("THREADS", "Capacity", "For the CPU's kernels; one a core by default.")
 ]
@@ -88,6 +91,9 @@ def serve(
     deterministic: Annotated[
         bool, _flag("DETERMINISTIC", "Mode", "Off: torch's own products, and no promise.")
     ] = _ENGINE.deterministic,
+    portable: Annotated[
+        bool, _flag("PORTABLE", "Mode", "The same bits on every CPU and GPU. Slower on a GPU.")
+    ] = _ENGINE.portable,
     max_num_seqs: _MaxNumSeqs = _ENGINE.max_num_seqs,
     max_num_batched_tokens: _MaxNumBatchedTokens = None,
     gpu_memory_utilization: _GpuMemoryUtilization = _ENGINE.gpu_memory_utilization,
@@ -97,6 +103,11 @@ def serve(
     ] = _ENGINE.enable_prefix_caching,
     enforce_eager: _EnforceEager = _ENGINE.enforce_eager,
     threads: _Threads = None,
+    tensor_parallel_size: _TensorParallelSize = _ENGINE.tensor_parallel_size,
+    distributed_backend: Annotated[
+        str | None,
+        _flag("DISTRIBUTED_BACKEND", "Capacity", "nccl on GPUs, or gloo, which can share one."),
+    ] = None,
     spec_method: Annotated[
         str | None, _flag("SPEC_METHOD", "Speculation", "ngram guesses from the text so far.")
     ] = None,
@@ -174,6 +185,7 @@ def verify(
     kv_cache_tokens: _KvCacheTokens = None,
     enforce_eager: _EnforceEager = _ENGINE.enforce_eager,
     threads: _Threads = None,
+    tensor_parallel_size: _TensorParallelSize = _ENGINE.tensor_parallel_size,
 ) -> None:
     """Recompute recorded replies. Exits 0 if every one matches, and 1 if not."""
     given = {name: value for name, value in locals().items() if value is not None}

@@ -31,6 +31,10 @@ _LAST_WORDS = 2.0  # seconds for errors to reach clients before their connection
 def serve(config: ServerConfig, engine: EngineConfig) -> int:
     """Run until a signal or the engine's death, and return the exit status."""
     configure_logging()
+    if engine.tensor_parallel_size > 1:
+        from ..engine.startup import follow_unless_first
+
+        follow_unless_first(engine)
     factory = uvicorn.Config("unused", log_config=None).get_loop_factory()  # uvloop, if installed
     with _bind(config) as listener, asyncio.Runner(loop_factory=factory) as runner:
         try:

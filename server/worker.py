@@ -1,15 +1,17 @@
 """The engine's process. It lives exactly as long as its socket to the server."""
 
 import gc
+import logging
 import os
 import signal
 import socket
 import sys
 import threading
 from queue import SimpleQueue
-from typing import Any
+from typing import Any, NoReturn
 
 from ..engine.engine import Engine
+from ..engine.ranks.group import RankLost
 from ..engine.startup import start_engine
 from ..kernels.errors import StartupError
 from . import channel
@@ -28,13 +30,18 @@ def main(descriptor: int) -> None:
     inbox: SimpleQueue[Any] = SimpleQueue()
     threading.Thread(target=_listen, args=(connection, inbox), daemon=True).start()
     try:
-        engine = start_engine(inbox.get(), lambda intake: connection.sendall(channel.frame(intake)))
+        engine = start_engine(
+            inbox.get(), lambda intake: connection.sendall(channel.frame(intake)), _give_up
+        )
     except StartupError as error:
         connection.sendall(channel.frame(error))
         return
     gc.freeze()  # or each full collection would walk every object that torch has made
     connection.sendall(channel.frame(channel.Ready(engine.fingerprint)))
-    _serve(engine, connection, inbox)
+    try:
+        _serve(engine, connection, inbox)
+    except RankLost as error:
+        _give_up(str(error))
 
 
 def _serve(engine: Engine, connection: socket.socket, inbox: SimpleQueue[Any]) -> None:
@@ -55,6 +62,12 @@ def _serve(engine: Engine, connection: socket.socket, inbox: SimpleQueue[Any]) -
         updates = engine.step(hold=undelivered >= _UNDELIVERED)
         undelivered += bool(updates)
         connection.sendall(channel.frame(channel.Report(updates, engine.milestones, engine.stats)))
+
+
+def _give_up(reason: str) -> NoReturn:
+    """The server then fails its open requests and exits."""
+    logging.getLogger(__package__).error("Stopping: %s", reason)
+    os._exit(1)
 
 
 def _listen(connection: socket.socket, inbox: SimpleQueue[Any]) -> None:

@@ -1,4 +1,6 @@
+import functools
 import os
+from pathlib import Path
 
 import models
 import pytest
@@ -8,6 +10,11 @@ from hypothesis import settings
 os.environ.setdefault("NUMBA_NUM_THREADS", "16")  # some tests import Numba before any engine starts
 settings.register_profile("repeatable", derandomize=True, deadline=None, database=None)
 settings.load_profile("repeatable")
+
+
+def pytest_addoption(parser):
+    meaning = "run all of the central test on every family, not only its combined disturbances"
+    parser.addoption("--every-family", action="store_true", help=meaning)
 
 
 def pytest_collection_modifyitems(items):
@@ -22,13 +29,19 @@ def device(request):
 
 
 @pytest.fixture(scope="session")
-def tiny_llama(tmp_path_factory):
-    return models.write_tiny(tmp_path_factory.mktemp("llama"), "llama")
+def tiny_of(tmp_path_factory):
+    """Gives the folder of a family's tiny checkpoint."""
+    return functools.cache(lambda name: models.write_tiny(tmp_path_factory.mktemp(name), name))
 
 
 @pytest.fixture(scope="session")
-def tiny_qwen3(tmp_path_factory):
-    return models.write_tiny(tmp_path_factory.mktemp("qwen3"), "qwen3")
+def tiny_llama(tiny_of):
+    return tiny_of("llama")
+
+
+@pytest.fixture(scope="session")
+def tiny_qwen3(tiny_of):
+    return tiny_of("qwen3")
 
 
 @pytest.fixture(scope="session")
@@ -41,3 +54,9 @@ def tiny_sentencepiece(tmp_path_factory):
 @pytest.fixture(scope="session", params=["llama", "qwen3"])
 def tiny(request):
     return request.getfixturevalue(f"tiny_{request.param}")
+
+
+@pytest.fixture(scope="session")
+def cut_smollm2(tmp_path_factory):
+    given = os.environ.get("ISOTOKEN_TEST_CUT_MODEL")
+    return Path(given or models.write_cut_smollm2(tmp_path_factory.mktemp("smollm2")))

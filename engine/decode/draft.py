@@ -9,7 +9,7 @@ from dataclasses import replace
 from itertools import takewhile
 
 from ...sampler.params import Sampling
-from ..model.decoder import Decoder
+from ..model.model import Model
 from ..model.runner import Launched, Runner
 from ..schedule.scheduler import Scheduler
 from ..schedule.sequence import Sequence
@@ -19,8 +19,8 @@ _LAYER_BYTES = {"cuda": 80e6, "cpu": 0}
 
 
 class DraftModel:
-    def __init__(self, runner: Runner, blocks: int, served: Decoder) -> None:
-        self.cost = _step_bytes(runner.decoder) / _step_bytes(served)
+    def __init__(self, runner: Runner, blocks: int, served: Model) -> None:
+        self.cost = _step_bytes(runner.model) / _step_bytes(served)
         self._runner, self._blocks = runner, blocks
         self.reset()
 
@@ -73,7 +73,7 @@ class DraftModel:
         return launched
 
 
-def _step_bytes(decoder: Decoder) -> float:
+def _step_bytes(model: Model) -> float:
     """A measure of the time that a small step takes."""
-    weights = sum(matrix.data.nbytes for matrix in [*decoder.layer_matrices(), decoder.head])
-    return weights + len(decoder.layers) * _LAYER_BYTES[decoder.ops.device.type]
+    weights = sum(matrix.data.nbytes for matrix in [*model.matrices, model.head])
+    return weights + model.depth * _LAYER_BYTES[model.ops.device.type]

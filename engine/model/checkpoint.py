@@ -3,6 +3,7 @@
 import contextlib
 import hashlib
 import json
+import math
 import os
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
@@ -14,9 +15,8 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from ...kernels.ops import StartupError, cache_folder
-from .weights import EMBEDDING, HEAD
 
-_DTYPES = torch.bfloat16, torch.float16, torch.float32
+_DTYPES = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32}
 
 
 class Checkpoint:
@@ -26,15 +26,21 @@ class Checkpoint:
 
     @property
     def dtype(self) -> torch.dtype:
-        return self._read(EMBEDDING).dtype
+        """The type that most weights have."""
+        counts = dict.fromkeys(_DTYPES, 0)
+        for file in self._files:
+            with safe_open(file, "pt") as opened:
+                for stored in map(opened.get_slice, opened.keys()):
+                    if stored.get_dtype() in counts:
+                        counts[stored.get_dtype()] += math.prod(stored.get_shape())
+        return _DTYPES[max(counts, key=counts.__getitem__)]
 
     @property
     def digest(self) -> str:
         return hashlib.sha256(json.dumps(self._digests, sort_keys=True).encode()).hexdigest()
 
-    @property
-    def has_own_head(self) -> bool:
-        return HEAD in self._homes and self._digests[HEAD] != self._digests.get(EMBEDDING)
+    def is_own(self, name: str, tied_to: str) -> bool:
+        return bool(self._find(name)) and not torch.equal(self._read(name), self._read(tied_to))
 
     def tensor(self, name: str, shape: tuple[int, ...], device: torch.device) -> Tensor:
         tensor = self._read(name)
@@ -42,13 +48,19 @@ class Checkpoint:
             raise StartupError(
                 f"{name} has shape {tuple(tensor.shape)}, but the config says {shape}"
             )
-        return tensor.to(device)
+        return tensor
+
+    def _find(self, name: str) -> str | None:
+        """A model saved without its head lacks the first part, and one with images adds a part."""
+        inner = name.partition(".")[2]
+        spellings = name, inner, f"language_model.{name}", f"model.language_model.{inner}"
+        return next((spelling for spelling in spellings if spelling in self._homes), None)
 
     def _read(self, name: str) -> Tensor:
-        if name not in self._homes:
+        if (stored := self._find(name)) is None:
             raise StartupError(f"the checkpoint has no tensor {name}")
-        tensor = _mapped(self._homes[name], name)
-        if tensor.dtype not in _DTYPES:
+        tensor = _mapped(self._homes[stored], stored)
+        if tensor.dtype not in _DTYPES.values():
             raise StartupError(f"{name} is {tensor.dtype}; only bf16, fp16 and fp32 are supported")
         return tensor
 

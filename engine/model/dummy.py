@@ -1,4 +1,4 @@
-"""Random weights from a config alone: norms are 1, and the rest near normal with deviation 0.02.
+"""Random weights from a config alone: gains are 1, and the rest near normal with deviation 0.02.
 
 They are made by integer arithmetic and one multiplication, so every device gets the same bits.
 """
@@ -15,13 +15,15 @@ _MEAN, _DEVIATION = 2 * 65535, math.sqrt(4 * (65536**2 - 1) / 12)
 
 class DummyWeights:
     digest = "dummy: four uniforms from a hash of name and index, deviation 0.02"
-    has_own_head = False
 
     def __init__(self, dtype: torch.dtype) -> None:
         self.dtype = dtype
 
+    def is_own(self, name: str, tied_to: str) -> bool:
+        return False
+
     def tensor(self, name: str, shape: tuple[int, ...], device: torch.device) -> Tensor:
-        if len(shape) == 1:
+        if len(shape) == 1 and not name.endswith("bias"):
             return torch.ones(shape, dtype=self.dtype, device=device)
         seed = int.from_bytes(hashlib.sha256(name.encode()).digest()[:7], "little")
         flat = torch.empty(math.prod(shape), dtype=self.dtype, device=device)

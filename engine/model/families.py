@@ -1,84 +1,184 @@
-"""Describe a model to the decoder, and refuse what the decoder would get wrong."""
+"""The families of our own decoder. Each is a function from transformers' config to a `ModelSpec`.
+
+A description must use or refuse every setting that transformers' code for that family reads.
+"""
 
 import math
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
-from ...kernels.ops import Heads, StartupError
+from ...kernels.ops import NO_WINDOW, Activation, Heads, Scoring
+from .refusals import check_heads, positive, unsupported
 from .rope import Rope
+from .spec import LayerSpec, ModelSpec, Names
+
+_ACTIVATIONS: dict[str, Activation] = {
+    "silu": "silu",
+    "swish": "silu",
+    "gelu": "gelu",
+    "gelu_new": "gelu_tanh",
+    "gelu_fast": "gelu_tanh",
+    "gelu_pytorch_tanh": "gelu_tanh",
+}
+_HEAD_NORMS = "self_attn.q_norm", "self_attn.k_norm"
 
 
-@dataclass(frozen=True)
-class Family:
-    """How a family departs from Llama."""
-
-    head_norms: bool = False  # each query and key head is normed before RoPE
+def _llama(config: Any) -> ModelSpec:
+    return replace(_base(config, windows=False), mlp_bias=config.mlp_bias, **_biases(config))
 
 
-FAMILIES = {"llama": Family(), "qwen3": Family(head_norms=True)}
+def _mistral(config: Any) -> ModelSpec:
+    return _base(config)
 
 
-@dataclass(frozen=True)
-class ModelSpec:
-    family: Family
-    layers: int
-    width: int
-    mlp_width: int
-    heads: Heads
-    vocabulary: int
-    norm_eps: float
-    rope: Rope
-    max_positions: int
-    tied_embeddings: bool
+def _qwen2(config: Any) -> ModelSpec:
+    return replace(_base(config), qkv_bias=True)
 
 
-def parse_config(stored: dict[str, Any]) -> Any:
-    """transformers' reading of a config.json: it has the defaults, and knows older spellings."""
-    from transformers import AutoConfig
-
-    kind = stored.get("model_type")
-    if not isinstance(kind, str) or kind not in FAMILIES:
-        raise StartupError(f"model type {kind!r} is not supported, only {' and '.join(FAMILIES)}")
-    try:
-        return AutoConfig.for_model(**stored)
-    except Exception as error:  # its validators raise types of their own
-        raise StartupError(f"config.json is not valid: {' '.join(str(error).split())}") from error
+def _qwen3(config: Any) -> ModelSpec:
+    return replace(_base(config), names=Names(head_norms=_HEAD_NORMS), **_biases(config))
 
 
-def describe(config: Any) -> ModelSpec:
-    spec = ModelSpec(
-        family=FAMILIES[config.model_type],
-        layers=config.num_hidden_layers,
-        width=config.hidden_size,
-        mlp_width=config.intermediate_size,
-        heads=Heads(config.num_attention_heads, config.num_key_value_heads, config.head_dim),
-        vocabulary=config.vocab_size,
-        norm_eps=float(config.rms_norm_eps),
-        rope=Rope.from_config(config.rope_parameters),
-        max_positions=config.max_position_embeddings,
-        tied_embeddings=bool(config.tie_word_embeddings),
+def _phi3(config: Any) -> ModelSpec:
+    names = Names(qkv=("self_attn.qkv_proj",), mlp_in=("mlp.gate_up_proj",))
+    return replace(_base(config, partial_rope=True), names=names)
+
+
+def _gemma2(config: Any) -> ModelSpec:
+    scale = 1 / math.sqrt(positive(config, "query_pre_attn_scalar"))
+    spec = _base(config, activation=config.hidden_activation, scale=scale)
+    return replace(
+        spec,
+        names=Names(
+            after_attention="post_attention_layernorm",
+            mlp_norm="pre_feedforward_layernorm",
+            after_mlp="post_feedforward_layernorm",
+        ),
+        heads=replace(spec.heads, cap=_cap(config, "attn_logit_softcapping")),
+        logit_cap=_cap(config, "final_logit_softcapping"),
+        gain_offset=1.0,
+        embedding_scale=math.sqrt(spec.width),
+        **_biases(config),
     )
-    _refuse_unsupported(config, spec)
-    return spec
 
 
-def _refuse_unsupported(config: Any, spec: ModelSpec) -> None:
-    heads, layer_types = spec.heads, set(getattr(config, "layer_types", None) or ())
-    sizes = spec.layers, spec.width, spec.mlp_width, spec.vocabulary, heads.query, heads.kv
-    if min(*sizes, heads.width, spec.max_positions) < 1:
-        raise StartupError("config.json is not valid: every size must be positive")
-    if not 0 <= spec.norm_eps < math.inf:
-        raise StartupError(f"config.json is not valid: rms_norm_eps is {spec.norm_eps}")
-    names = config.architectures or ["ForCausalLM"]
-    unsupported = {
-        f"the architecture {names[0]}": not any(name.endswith("ForCausalLM") for name in names),
-        "quantised weights": getattr(config, "quantization_config", None),
-        f"the activation {config.hidden_act}": config.hidden_act not in ("silu", "swish"),
-        "biases": config.attention_bias or getattr(config, "mlp_bias", False),
-        "sliding-window attention": layer_types - {"full_attention"},
-        f"heads of width {heads.width}": heads.width % 2 or heads.width > 256,
-        f"{heads.query} query heads over {heads.kv} key-value heads": heads.query % heads.kv,
-    }
-    for what, present in unsupported.items():
-        if present:
-            raise StartupError(f"this model uses {what}, which isotoken does not support")
+def _gemma3(config: Any) -> ModelSpec:
+    spec = _gemma2(config)
+    if spec.heads.cap is not None:  # transformers ignores it, so there is no telling what is meant
+        raise unsupported("attn_logit_softcapping in Gemma 3")
+    return replace(spec, names=replace(spec.names, head_norms=_HEAD_NORMS))
+
+
+def _gemma3_with_images(config: Any) -> ModelSpec:
+    """Its text model alone."""
+    return replace(_gemma3(config.text_config), tied_embeddings=bool(config.tie_word_embeddings))
+
+
+def _gpt2(config: Any) -> ModelSpec:
+    width, count = positive(config, "n_embd"), positive(config, "n_head")
+    scale = 1 / math.sqrt(width / count) if config.scale_attn_weights else 1.0
+    divisors = range(1, positive(config, "n_layer") + 1)
+    scales = [scale / d if config.scale_attn_by_inverse_layer_idx else scale for d in divisors]
+    return ModelSpec(
+        layers=tuple(LayerSpec(Scoring(scale), rope=None) for scale in scales),
+        width=width,
+        mlp_width=4 * width if config.n_inner is None else positive(config, "n_inner"),
+        heads=check_heads(Heads(count, count, width // count)),
+        vocabulary=positive(config, "vocab_size"),
+        max_positions=positive(config, "n_positions"),
+        tied_embeddings=bool(config.tie_word_embeddings),
+        norm_eps=float(positive(config, "layer_norm_epsilon")),
+        activation=_activation(config.activation_function),
+        names=Names(
+            body="transformer",
+            embedding="wte",
+            positions="wpe",
+            final_norm="ln_f",
+            layers="h",
+            attention_norm="ln_1",
+            qkv=("attn.c_attn",),
+            attention_out="attn.c_proj",
+            mlp_norm="ln_2",
+            mlp_in=("mlp.c_fc",),
+            mlp_out="mlp.c_proj",
+        ),
+        gated=False,
+        layer_norms=True,
+        qkv_bias=True,
+        attention_out_bias=True,
+        mlp_bias=True,
+        transposed=True,
+    )
+
+
+FAMILIES: dict[str, Callable[[Any], ModelSpec]] = {
+    "llama": _llama,
+    "mistral": _mistral,
+    "ministral": _mistral,
+    "qwen2": _qwen2,
+    "qwen3": _qwen3,
+    "phi3": _phi3,
+    "gemma2": _gemma2,
+    "gemma3_text": _gemma3,
+    "gemma3": _gemma3_with_images,
+    "gpt2": _gpt2,
+}
+
+
+def _base(
+    config: Any,
+    *,
+    windows: bool = True,
+    partial_rope: bool = False,
+    activation: str | None = None,
+    scale: float | None = None,
+) -> ModelSpec:
+    """The settings whose names all of Llama's relatives share."""
+    width, query = positive(config, "hidden_size"), positive(config, "num_attention_heads")
+    has_own = getattr(config, "head_dim", None) is not None
+    head = positive(config, "head_dim") if has_own else width // query
+    heads = check_heads(Heads(query, positive(config, "num_key_value_heads"), head))
+    positions, layers = positive(config, "max_position_embeddings"), []
+    for kind in _layer_kinds(config, windows):
+        window = positive(config, "sliding_window") if kind == "sliding_attention" else NO_WINDOW
+        given = config.rope_parameters.get(kind, config.rope_parameters)
+        rope = Rope.from_config(given, head, positions)
+        if rope.width < head and not partial_rope:
+            raise unsupported(f"partial_rotary_factor in the family {config.model_type}")
+        layers.append(
+            LayerSpec(Scoring(scale or 1 / math.sqrt(head), min(window, NO_WINDOW)), rope)
+        )
+    return ModelSpec(
+        layers=tuple(layers),
+        width=width,
+        mlp_width=positive(config, "intermediate_size"),
+        heads=heads,
+        vocabulary=positive(config, "vocab_size"),
+        max_positions=positions,
+        tied_embeddings=bool(config.tie_word_embeddings),
+        norm_eps=float(positive(config, "rms_norm_eps")),
+        activation=_activation(activation or config.hidden_act),
+    )
+
+
+def _layer_kinds(config: Any, windows: bool) -> list[str]:
+    if windows and getattr(config, "layer_types", None):
+        return list(config.layer_types)
+    sliding = windows and config.sliding_window is not None
+    kind = "sliding_attention" if sliding else "full_attention"
+    return [kind for _ in range(positive(config, "num_hidden_layers"))]
+
+
+def _biases(config: Any) -> dict[str, Any]:
+    return dict.fromkeys(["qkv_bias", "attention_out_bias"], config.attention_bias)
+
+
+def _cap(config: Any, name: str) -> float | None:
+    return None if getattr(config, name) is None else float(positive(config, name))
+
+
+def _activation(name: str) -> Activation:
+    if name not in _ACTIVATIONS:
+        raise unsupported(f"the activation {name}")
+    return _ACTIVATIONS[name]

@@ -33,7 +33,6 @@ class ModelFiles:
     name: str
     folder: Path
     on_hub: bool
-    revision: str | None
 
     @classmethod
     def open(cls, name: str, revision: str | None) -> Self:
@@ -45,7 +44,7 @@ class ModelFiles:
             raise StartupError(f"revision applies to Hub models, and {name} is a folder")
         if not (folder / "config.json").is_file():
             raise StartupError(f"{name} has no config.json")
-        return cls(name, folder, on_hub, revision)
+        return cls(name, folder, on_hub)
 
     def json(self, name: str) -> dict[str, Any]:
         """A JSON file's contents, or nothing if the model has no such file."""
@@ -59,11 +58,14 @@ class ModelFiles:
         return contents
 
     def weight_files(self) -> list[Path]:
-        names = sorted(set(self.json(_INDEX).get("weight_map", {}).values()))
+        homes = self.json(_INDEX).get("weight_map", {})
+        if not isinstance(homes, dict) or not all(isinstance(name, str) for name in homes.values()):
+            raise StartupError(f"{self.folder / _INDEX} does not map tensors to file names")
+        names = sorted(set(homes.values()))
         if not names or (self.folder / _SINGLE).exists():
             names = [_SINGLE]
-        if self.on_hub and _download(self.name, self.revision, names) != self.folder:
-            raise StartupError(f"{self.name} changed on the Hub while it was loading; try again")
+        if self.on_hub:  # the folder is named after its commit, and a branch may have moved on
+            _download(self.name, self.folder.name, names)
         for name in names:
             if not (self.folder / name).is_file():
                 raise StartupError(f"{self.name} has no {name}; only safetensors weights are read")

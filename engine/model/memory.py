@@ -31,6 +31,7 @@ def cache_blocks(
     max_length: int,
     token_bytes: int,
     largest_steps: Steps,
+    local_ranks: int = 1,
 ) -> int:
     """Run each model's largest step once, and size the cache from what that leaves."""
     useful = config.max_num_seqs * blocks_for(max_length)
@@ -40,7 +41,7 @@ def cache_blocks(
     else:
         for step in largest_steps:
             step()
-        spare, remedy = _spare_on_host(), "the machine's free memory"
+        spare, remedy = _spare_on_host() // local_ranks, "the machine's free memory"
         wanted = min(useful, min(_CPU_DEFAULT, spare // 2) // (token_bytes * BLOCK))
     fitting = max(0, spare // (token_bytes * BLOCK) - 1)  # one is the scratch block
     if fitting * BLOCK < max_length:

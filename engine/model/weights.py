@@ -5,9 +5,6 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
-EMBEDDING = "model.embed_tokens.weight"
-HEAD = "lm_head.weight"
-
 
 class Weights(Protocol):
     @property
@@ -18,8 +15,8 @@ class Weights(Protocol):
     def digest(self) -> str:
         """Of the tensors' contents, however they are split into files."""
 
-    @property
-    def has_own_head(self) -> bool:
-        """Whether an output head is stored that differs from the embedding."""
+    def is_own(self, name: str, tied_to: str) -> bool:
+        """Whether a tensor that the config ties to another is stored, and differs from it."""
 
-    def tensor(self, name: str, shape: tuple[int, ...], device: torch.device) -> Tensor: ...
+    def tensor(self, name: str, shape: tuple[int, ...], device: torch.device) -> Tensor:
+        """A stored one is mapped, and read only as it is used. A random one is made on `device`."""

@@ -3,7 +3,8 @@
 The promise: a query walks its keys in blocks of 64, inside segments of 512, both at fixed
 positions. A score is an FMA chain along the head, and the mass and the weighted values are chains
 along the keys. Each segment starts from an empty state, and the states merge in order. Masked
-keys leave a state unchanged, so it does not matter which queries share a tile.
+keys leave a state unchanged, so it does not matter which queries share a tile, or whether the
+blocks before a window are skipped.
 """
 
 import numba
@@ -11,10 +12,12 @@ import numpy as np
 
 from ..constants import BLOCK, NO_SCORE, SEGMENT
 from .arithmetic import exp, f32, fma, from_bits, i32, i64, to_bits
+from .formulas import soft_cap
 from .jit import Array, Scalar, helper, inline, parallel_kernel
 from .matmul import PANEL, accumulate
 
 State = tuple[Array, Array, Array]  # top [rows], mass [rows], total [rows, padded width]
+Rule = tuple[float, float, int]  # the scores' scale, their cap or 0, and the window
 
 
 @helper
@@ -30,16 +33,20 @@ def _flip(bits: Scalar) -> Scalar:
 
 
 @helper
-def _weigh(scores: Array, state: State, unmasked: int, group: int, scale: Scalar) -> None:
+def _weigh(scores: Array, state: State, unmasked: int, group: int, rule: Rule) -> None:
     """Turn a block's scores into weights, and rescale the state to match.
 
     The tile's first token sees `unmasked` of the block's keys, and each later token one more.
     """
-    top, mass, total = state
+    (top, mass, total), (scale, cap, window) = state, rule
     for row in range(len(scores)):
         visible, highest = unmasked + row // group, _flip(to_bits(top[row]))
         for key in range(BLOCK):
-            score = scores[row, key] * scale if key < visible else f32(-np.inf)
+            scores[row, key] *= f32(scale)
+        if cap:
+            soft_cap(scores[row], cap)
+        for key in range(BLOCK):
+            score = scores[row, key] if visible - window <= key < visible else f32(-np.inf)
             scores[row, key] = score
             highest = max(highest, _flip(to_bits(score)))
         new_top = from_bits(_flip(highest))
@@ -71,7 +78,14 @@ def _merge(state: State, part: State) -> None:
 
 @helper
 def _tile(
-    qkv: Array, keys: Array, values: Array, blocks: Array, tile: Array, head: int, out: Array
+    qkv: Array,
+    keys: Array,
+    values: Array,
+    blocks: Array,
+    tile: Array,
+    head: int,
+    rule: Rule,
+    out: Array,
 ) -> None:
     first, count, position, table = tile[0], tile[1], tile[2], tile[3]
     kv_heads, width, padded = keys.shape[1], keys.shape[2], values.shape[3]
@@ -81,13 +95,13 @@ def _tile(
     scores = np.empty((rows, BLOCK), np.float32)
     state, part = _new_state(rows, padded), _new_state(rows, padded)
     zero, block, panel = i64(0), i64(BLOCK), i64(PANEL)
-    for start in range(0, stop, BLOCK):
+    for start in range(max(position + 1 - rule[2], 0) // BLOCK * BLOCK, stop, BLOCK):
         page = (blocks[table + start // BLOCK] * kv_heads + head) * BLOCK
         scores[:] = 0
         key_block = keys, page * width, block, panel
         weights = scores, zero, block
         accumulate(rows, block // panel, width, (queries, zero, width), key_block, weights)
-        _weigh(scores, part, position + 1 - start, group, f32(1) / np.sqrt(f32(width)))
+        _weigh(scores, part, position + 1 - start, group, rule)
         value_block, depth = (values, page * padded, padded, panel), min(BLOCK, stop - start)
         accumulate(rows, padded // PANEL, depth, weights, value_block, (part[2], zero, padded))
         if (start + BLOCK) % SEGMENT == 0 or start + BLOCK >= stop:
@@ -101,9 +115,19 @@ def _tile(
 
 @parallel_kernel
 def attend(
-    qkv: Array, keys: Array, values: Array, blocks: Array, tiles: Array, threads: int, out: Array
+    qkv: Array,
+    keys: Array,
+    values: Array,
+    blocks: Array,
+    tiles: Array,
+    scale: float,
+    cap: float,
+    window: int,
+    threads: int,
+    out: Array,
 ) -> None:
     kv_heads = keys.shape[1]
     for thread in numba.prange(threads):  # jobs are dealt in turn, since their sizes run downhill
         for job in range(i64(thread), len(tiles) * kv_heads, threads):
-            _tile(qkv, keys, values, blocks, tiles[job // kv_heads], job % kv_heads, out)
+            tile, head = tiles[job // kv_heads], job % kv_heads
+            _tile(qkv, keys, values, blocks, tile, head, (scale, cap, window), out)

@@ -2,7 +2,6 @@
 
 import math
 import mmap
-import platform
 from collections.abc import Callable, Sequence
 
 import numba
@@ -12,19 +11,45 @@ from torch import Tensor
 
 from ..batch import Batch, Tiling
 from ..constants import BLOCK
+from ..platforms import host_libraries
 from ..slots import History, Readings, Rows, Settings
-from ..tensors import Cache, HeadNorms, Heads, Matrix, round_up
+from ..tensors import (
+    PLAIN,
+    Activation,
+    Cache,
+    Finish,
+    HeadNorms,
+    Heads,
+    Matrix,
+    Norm,
+    Scoring,
+    round_up,
+)
 from . import attention, layers, matmul, sampling
+from .formulas import CODES
 from .history import exchange_tokens
+from .jit import Array
 
 _TILE_ROWS = 48  # (token, head) pairs in an attention tile
 _NO_ROWS = np.empty((0, 0), np.float32)
-_NO_NORM = np.empty(0, np.float32)
+_NO_VECTOR = np.empty(0, np.float32)
+
+
+def _or(empty: Array, tensor: Tensor | None) -> Array:
+    return empty if tensor is None else tensor.numpy()
+
+
+def _finished(x: Tensor, bias: Tensor | None, finish: Finish) -> Tensor:
+    """Overwrites `x`."""
+    gated = np.empty((len(x), x.shape[1] // 2 if finish.gated else 0), np.float32)
+    activation, cap = CODES.index(finish.activation), float(finish.cap or 0)
+    layers.finish(x.numpy(), _or(_NO_VECTOR, bias), activation, cap, gated)
+    return torch.from_numpy(gated) if finish.gated else x
 
 
 class CpuOps:
     def __init__(self, heads: Heads, deterministic: bool, threads: int) -> None:
-        self.device = torch.device("cpu")
+        self.device, self.dtype = torch.device("cpu"), torch.float32
         self.tiling = Tiling(whole_tokens=max(1, _TILE_ROWS // heads.group))
         self._heads = heads
         self._value_width = round_up(heads.width, matmul.PANEL)
@@ -34,10 +59,7 @@ class CpuOps:
 
     @property
     def arithmetic(self) -> str:
-        if self._deterministic:
-            return "portable"
-        processor = f"{platform.machine()} {torch.backends.cpu.get_cpu_capability()}"
-        return f"unchecked, {processor}, torch {torch.__version__}"
+        return "portable" if self._deterministic else f"unchecked, {host_libraries()}"
 
     @property
     def cache_bytes(self) -> int:
@@ -61,16 +83,20 @@ class CpuOps:
     def new_rows(self, rows: int, width: int) -> Tensor:
         return self.zeros((rows, width), torch.float32)
 
+    def as_rows(self, x: Tensor) -> Tensor:
+        return x.to(self.dtype).contiguous()
+
     def upload(self, source: Tensor, target: Tensor) -> None:
         np.copyto(target.numpy(), source.numpy())
 
-    def pack(self, weight: Tensor, gated: bool = False) -> Matrix:
+    def pack(self, weight: Tensor, bias: Tensor | None = None, finish: Finish = PLAIN) -> Matrix:
         outputs, inputs = weight.shape
-        data = matmul.pack(weight) if self._deterministic else weight.float()
-        return Matrix(data, outputs, inputs, gated)
+        data = matmul.pack(weight) if self._deterministic else self.pack_vector(weight)
+        bias = None if bias is None else self.pack_vector(bias)
+        return Matrix(data, outputs, inputs, bias, finish)
 
     def pack_vector(self, weight: Tensor) -> Tensor:
-        return weight.to(torch.float32, copy=True)
+        return weight.to(torch.float32, copy=True, memory_format=torch.contiguous_format)
 
     def new_cache(self, layers: int, blocks: int) -> Cache:
         # Keys are transposed, so that a vector's lanes are keys; a value's lanes are its width.
@@ -82,23 +108,22 @@ class CpuOps:
         for layer in *cache.keys.numpy(), *cache.values.numpy():
             layer[target] = layer[source]
 
-    def embed(self, table: Matrix, tokens: Tensor) -> Tensor:
+    def embed(self, table: Matrix, tokens: Tensor, scale: float = 1.0) -> Tensor:
         if not self._deterministic:
-            return table.data[tokens]
+            return table.data[tokens] * scale
         out = np.empty((len(tokens), table.inputs), np.float32)
         matmul.gather(table.data.numpy(), tokens.numpy(), out)
-        return torch.from_numpy(out)
+        return torch.from_numpy(out * np.float32(scale))
 
     def take_rows(self, x: Tensor, rows: Tensor) -> Tensor:
         return torch.from_numpy(x.numpy()[rows.numpy()])
 
     def linear(self, x: Tensor, weight: Matrix) -> Tensor:
         product = self._product(x, weight)
-        if not weight.gated:
-            return product
-        out = np.empty((x.shape[0], weight.outputs // 2), np.float32)
-        layers.gate(product.numpy(), out)
-        return torch.from_numpy(out)
+        return product if weight.is_plain else _finished(product, weight.bias, weight.finish)
+
+    def activated(self, x: Tensor, activation: Activation) -> Tensor:
+        return _finished(x.clone(), None, Finish(activation))
 
     def _product(self, x: Tensor, weight: Matrix) -> Tensor:
         if not self._deterministic:
@@ -108,20 +133,25 @@ class CpuOps:
         matmul.product(np.ascontiguousarray(x.numpy()), panels, out)
         return torch.from_numpy(np.ascontiguousarray(out[:, : weight.outputs]))
 
-    def norm(self, residual: Tensor, update: Tensor | None, weight: Tensor, eps: float) -> Tensor:
+    def norm(self, residual: Tensor, update: Tensor | None, norm: Norm) -> Tensor:
         out = np.empty(residual.shape, np.float32)
-        added = _NO_ROWS if update is None else update.numpy()
-        layers.norm(residual.numpy(), added, weight.numpy(), eps, out)
+        affine = norm.gain.numpy(), _or(_NO_VECTOR, norm.bias)
+        layers.norm(residual.numpy(), _or(_NO_ROWS, update), *affine, norm.eps, norm.centred, out)
         return torch.from_numpy(out)
 
     def rope_and_cache(
-        self, qkv: Tensor, angles: Tensor, norms: HeadNorms | None, cache: Cache, batch: Batch
+        self,
+        qkv: Tensor,
+        angles: Tensor | None,
+        norms: HeadNorms | None,
+        cache: Cache,
+        batch: Batch,
     ) -> None:
         layers.rope_and_cache(
             qkv.numpy(),
-            angles.numpy(),
-            norms.query.numpy() if norms else _NO_NORM,
-            norms.key.numpy() if norms else _NO_NORM,
+            _or(_NO_ROWS, angles),
+            norms.query.numpy() if norms else _NO_VECTOR,
+            norms.key.numpy() if norms else _NO_VECTOR,
             norms.eps if norms else 0.0,
             cache.keys.numpy(),
             cache.values.numpy(),
@@ -129,11 +159,12 @@ class CpuOps:
             batch.cells.numpy(),
         )
 
-    def attend(self, qkv: Tensor, cache: Cache, batch: Batch) -> Tensor:
+    def attend(self, qkv: Tensor, cache: Cache, batch: Batch, scoring: Scoring) -> Tensor:
         out = np.empty((qkv.shape[0], self._heads.query * self._heads.width), np.float32)
         tiles = batch.whole.numpy()[: batch.used.numpy()[0]]
         stored = cache.keys.numpy(), cache.values.numpy(), batch.blocks.numpy()
-        attention.attend(qkv.numpy(), *stored, tiles, self._threads, out)
+        rule = scoring.scale, float(self._heads.cap or 0), scoring.window
+        attention.attend(qkv.numpy(), *stored, tiles, *rule, self._threads, out)
         return torch.from_numpy(out)
 
     def exchange_tokens(self, history: History[Tensor], batch: Batch) -> Tensor:

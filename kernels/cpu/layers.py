@@ -1,57 +1,67 @@
-"""The operations between the products: norm, RoPE with the cache write, and the gate."""
+"""The operations between the products: norm, RoPE with the cache write, and a product's finish.
+
+An empty array stands for an argument that is absent.
+"""
 
 import numba
 import numpy as np
 
 from ..constants import BLOCK
-from .arithmetic import exp, f32, fma
-from .jit import Array, helper, kernel, parallel_kernel
-
-_LANES = 64
+from .arithmetic import f32
+from .formulas import activate, new_terms, soft_cap, total
+from .jit import Array, Scalar, helper, kernel, parallel_kernel
 
 
 @helper
-def _normalise(x: Array, weight: Array, eps: float, out: Array, lanes: Array) -> None:
-    """The promise: lane j sums the squares of x[j::64] in a chain, then halves are folded."""
-    lanes[:] = 0
-    for start in range(0, len(x), _LANES):
-        part = x[start : start + _LANES]
-        for j in range(len(part)):
-            lanes[j] = fma(part[j], part[j], lanes[j])
-    half = _LANES // 2
-    while half:
-        for j in range(half):
-            lanes[j] += lanes[j + half]
-        half //= 2
-    scale = f32(1) / np.sqrt(lanes[0] / f32(len(x)) + f32(eps))
-    for j in range(len(x)):
-        out[j] = x[j] * scale * weight[j]
+def _add(x: Array, more: Array) -> None:
+    for j in range(len(more)):
+        x[j] += more[j]
+
+
+@helper
+def _normalise(
+    x: Array, gain: Array, eps: float, centred: Scalar, out: Array, terms: Array
+) -> None:
+    width, mean = len(x), f32(0)
+    if centred:
+        for j in range(width):
+            terms[j] = x[j]
+        mean = total(terms, width) / f32(width)
+    for j in range(width):
+        terms[j] = (x[j] - mean) * (x[j] - mean)
+    scale = f32(1) / np.sqrt(total(terms, width) / f32(width) + f32(eps))
+    for j in range(width):
+        out[j] = (x[j] - mean) * scale * gain[j]
 
 
 @kernel
-def norm(residual: Array, update: Array, weight: Array, eps: float, out: Array) -> None:
-    """An empty `update` adds nothing."""
-    lanes = np.empty(_LANES, np.float32)
+def norm(
+    residual: Array, update: Array, gain: Array, bias: Array, eps: float, centred: bool, out: Array
+) -> None:
+    terms = new_terms(residual.shape[1])
     for row in range(len(residual)):
         if len(update):
-            for j in range(residual.shape[1]):
-                residual[row, j] += update[row, j]
-        _normalise(residual[row], weight, eps, out[row], lanes)
+            _add(residual[row], update[row])
+        _normalise(residual[row], gain, eps, centred, out[row], terms)
+        _add(out[row], bias)
 
 
 @helper
-def _gate_row(gates: Array, values: Array, out: Array) -> None:
-    for j in range(len(out)):
-        small = exp(-abs(gates[j]))
-        above = gates[j] * small if gates[j] < 0 else gates[j]
-        out[j] = above / (f32(1) + small) * values[j]
+def _finish_row(x: Array, bias: Array, activation: int, cap: float, gated: Array) -> None:
+    _add(x, bias)
+    activate(x[: len(x) - len(gated)], activation)
+    if cap:
+        soft_cap(x, cap)
+    values = x[len(gated) :]
+    for j in range(len(gated)):
+        gated[j] = x[j] * values[j]
 
 
 @parallel_kernel
-def gate(x: Array, out: Array) -> None:
-    width = out.shape[1]
+def finish(x: Array, bias: Array, activation: int, cap: float, gated: Array) -> None:
+    """In place, unless `gated` has columns to take the result. A cap of 0 is none."""
     for row in numba.prange(len(x)):
-        _gate_row(x[row, :width], x[row, width:], out[row])
+        _finish_row(x[row], bias, activation, cap, gated[row])
 
 
 @helper
@@ -66,7 +76,7 @@ def _rotate(head: Array, angles: Array) -> None:
 def rope_and_cache(
     qkv: Array,  # [rows, (query heads + 2 · kv heads) · width]
     angles: Array,
-    query_norm: Array,  # empty for none
+    query_norm: Array,
     key_norm: Array,
     eps: float,
     keys: Array,  # [blocks, kv heads, width, BLOCK]
@@ -76,13 +86,15 @@ def rope_and_cache(
 ) -> None:
     _, kv_heads, width, _ = keys.shape
     query_heads = qkv.shape[1] // width - 2 * kv_heads
-    lanes = np.empty(_LANES, np.float32)
+    terms = new_terms(width)
     for row in range(len(qkv)):
         for index in range(query_heads + kv_heads):
             head = qkv[row, index * width : (index + 1) * width]
             if len(key_norm):
-                _normalise(head, query_norm if index < query_heads else key_norm, eps, head, lanes)
-            _rotate(head, angles[positions[row]])
+                gain = query_norm if index < query_heads else key_norm
+                _normalise(head, gain, eps, np.bool_(False), head, terms)
+            if len(angles):
+                _rotate(head, angles[positions[row]])
         block, offset = divmod(cells[row], BLOCK)
         for index in range(kv_heads):
             key_at = (query_heads + index) * width

@@ -3,7 +3,8 @@
 The promise: a query walks its keys in blocks of 64, inside segments of 512, both at fixed
 positions. Each segment starts from an empty softmax state, and the states merge in order. Masked
 keys leave a state unchanged. So a query gets the same bits in a whole tile, which merges as it
-goes, and in a split one, whose segments run side by side and are merged by `_merge_parts`.
+goes, and in a split one, whose segments run side by side and are merged by `_merge_parts`. In
+fp32 they are the CPU's bits too, since a dot of fp32 values is a chain of FMAs.
 
 A tile's rows are (token, query head) pairs that share one key-value head.
 """
@@ -11,19 +12,20 @@ A tile's rows are (token, query head) pairs that share one key-value head.
 import math
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
-from triton.language.target_info import is_cuda
 
 from .. import constants
 from ..batch import Batch, Tiling
-from ..tensors import Cache, Heads
-from .arithmetic import MASKED, fma
+from ..tensors import Cache, Heads, Scoring
+from .arithmetic import LOG2_E, MASKED, exp, fma
+from .formulas import divide, exp2, soft_cap
 from .launch import admit_next, begin, new_rows, options, wait
+from .layers import key_places
 
 if TYPE_CHECKING:
     from . import hopper
@@ -39,25 +41,21 @@ _MAX_PROGRAMS = 65535  # along a grid's second axis
 
 
 @triton.jit
-def exp2(x: tl.tensor) -> tl.tensor:
-    """Subnormal results become 0. `tl.exp2` keeps them, at four times the instructions."""
-    if is_cuda():
-        return tl.inline_asm_elementwise(
-            "ex2.approx.ftz.f32 $0, $1;", "=f,f", [x], tl.float32, True, 1
-        )
-    return tl.exp2(x)
-
-
-@triton.jit
 def _empty(ROWS: tl.constexpr, LANES: tl.constexpr) -> "State":
     top = tl.full((ROWS,), NO_SCORE, tl.float32)
     return top, tl.zeros((ROWS,), tl.float32), tl.zeros((ROWS, LANES), tl.float32)
 
 
 @triton.jit
-def _merge(state: "State", part: "State") -> "State":
+def _weight(x: tl.tensor, PORTABLE: tl.constexpr) -> tl.tensor:
+    """Outside the portable arithmetic, a state's top is kept in base 2."""
+    return exp(x) if PORTABLE else exp2(x)
+
+
+@triton.jit
+def _merge(state: "State", part: "State", PORTABLE: tl.constexpr) -> "State":
     top = tl.maximum(state[0], part[0])
-    old, new = exp2(state[0] - top), exp2(part[0] - top)
+    old, new = _weight(state[0] - top, PORTABLE), _weight(part[0] - top, PORTABLE)
     return (
         top,
         fma(state[1], old, part[1] * new),
@@ -71,24 +69,37 @@ def _absorb(
     queries: tl.tensor,
     keys: tl.tensor,
     values: tl.tensor,
-    start: tl.tensor,
-    position: tl.tensor,
+    behind: tl.tensor,
     offsets: tl.tensor,
-    SCALE: tl.constexpr,
+    scale: tl.tensor,
+    window: tl.tensor,
+    CAP: tl.constexpr,
 ) -> "State":
-    """Take in the block of keys at `start`. Row i is the query at `position + offsets[i]`."""
+    """Take in a block of keys. Its first is `behind + offsets[i]` positions before query i."""
+    PORTABLE: tl.constexpr = queries.dtype == tl.float32
     scores = tl.dot(queries, keys.T, input_precision="ieee")
-    if start + BLOCK - 1 > position:
-        visible = start + tl.arange(0, BLOCK)[None, :] <= position + offsets[:, None]
-        scores = tl.where(visible, scores, MASKED)
-    top = tl.maximum(state[0], tl.max(scores, 1) * SCALE)
-    shrink, weights = exp2(state[0] - top), exp2(fma(scores, SCALE, -top[:, None]))
-    mass = fma(state[1], shrink, tl.sum(weights, 1))
+    if PORTABLE or CAP is not None:
+        scores, scale = scores * scale, 1.0
+    if CAP is not None:
+        scores = soft_cap(scores, CAP, PORTABLE)
+    if (behind < BLOCK - 1) | (behind + offsets.shape[0] > window):
+        # Unsigned, a key that comes after its query is the farthest of all.
+        distance = behind + offsets[:, None] - tl.arange(0, BLOCK)[None, :]
+        scores = tl.where(distance.to(tl.uint32) < window.to(tl.uint32), scores, MASKED)
+    if PORTABLE:
+        top = tl.maximum(state[0], tl.max(scores, 1))
+        shrink, weights = exp(state[0] - top), exp(scores - top[:, None])
+        ones, mass = tl.full((BLOCK, 1), 1, tl.float32), (state[1] * shrink)[:, None]
+        mass = tl.dot(weights, ones, mass, input_precision="ieee").reshape(top.shape)
+    else:
+        top = tl.maximum(state[0], tl.max(scores, 1) * (scale * LOG2_E))
+        shrink, weights = exp2(state[0] - top), exp2(fma(scores, scale * LOG2_E, -top[:, None]))
+        mass = fma(state[1], shrink, tl.sum(weights, 1))
     total = state[2] * shrink[:, None]
     return top, mass, tl.dot(weights.to(values.dtype), values, total, input_precision="ieee")
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["window"])
 def _attend(
     qkv: tl.tensor,
     keys: tl.tensor,  # [blocks · kv heads · BLOCK, width]
@@ -97,6 +108,9 @@ def _attend(
     tiles: tl.tensor,
     used: tl.tensor,
     out: tl.tensor,  # whole: the result. split: the parts, [parts, query heads, LANES + 4]
+    scale: tl.tensor,
+    window: tl.tensor,
+    CAP: tl.constexpr,
     STRIDE: tl.constexpr,
     CACHE_STRIDE: tl.constexpr,
     OUT_STRIDE: tl.constexpr,
@@ -104,10 +118,10 @@ def _attend(
     GROUP: tl.constexpr,
     WIDTH: tl.constexpr,
     LANES: tl.constexpr,
-    SCALE: tl.constexpr,
     ROWS: tl.constexpr,
     SPLIT: tl.constexpr,
 ) -> None:
+    PORTABLE: tl.constexpr = qkv.dtype.element_ty == tl.float32
     admit_next()
     head, columns = tl.program_id(0), tl.arange(0, LANES)[None, :]
     offsets, query_heads = tl.arange(0, ROWS) // GROUP, head * GROUP + tl.arange(0, ROWS) % GROUP
@@ -117,28 +131,31 @@ def _attend(
         rows, count = tl.load(tile).to(tl.int64) + offsets, tl.load(tile + 1)
         position, table = tl.load(tile + 2), blocks + tl.load(tile + 3)
         real = (offsets < count)[:, None] & (columns < WIDTH)
-        first, stop = 0, position + count
+        first, stop = tl.maximum(position + 1 - window, 0) // BLOCK * BLOCK, position + count
         if SPLIT:
             segment = tl.load(tile + 4)
             parts = tl.load(tile + 5) + offsets * tl.cdiv(stop, SEGMENT) + segment
-            first = segment * SEGMENT
-            stop = tl.minimum(stop, first + SEGMENT)
+            first = tl.maximum(first, segment * SEGMENT)
+            stop = tl.minimum(stop, (segment + 1) * SEGMENT)
         state, part = _empty(ROWS, LANES), _empty(ROWS, LANES)
         block = tl.load(table + first // BLOCK)
         wait()
         queries = tl.load(qkv + (rows * STRIDE + query_heads * WIDTH)[:, None] + columns, real, 0)
-        for opening in range(first, stop, SEGMENT):
+        for opening in range(first // SEGMENT * SEGMENT, stop, SEGMENT):
             part = _empty(ROWS, LANES)
-            for start in range(opening, tl.minimum(stop, opening + SEGMENT), BLOCK):
+            ending = tl.minimum(stop, opening + SEGMENT)
+            for start in range(tl.maximum(first, opening), ending, BLOCK):
                 # A block's number is fetched a turn early, or it would cost a pipeline stage.
                 page = (block * KV_HEADS + head).to(tl.int64) * BLOCK * CACHE_STRIDE
                 block = tl.load(table + start // BLOCK + 1, start + BLOCK < stop, 0)
                 known = (start + within < stop) & (columns < WIDTH)
-                cells = page + (within * CACHE_STRIDE + columns)
-                ks, vs = tl.load(keys + cells, known, 0), tl.load(values + cells, known, 0)
-                part = _absorb(part, queries, ks, vs, start, position, offsets, SCALE)
+                # Keys past `stop` are masked later. Skipping them here only saves reading them.
+                wanted = columns < WIDTH if PORTABLE else known
+                ks = tl.load(key_places(keys + page, within, columns, CACHE_STRIDE), wanted, 0)
+                vs = tl.load(values + page + (within * CACHE_STRIDE + columns), known, 0)
+                part = _absorb(part, queries, ks, vs, position - start, offsets, scale, window, CAP)
             if not SPLIT:
-                state = _merge(state, part)
+                state = _merge(state, part, PORTABLE)
         if SPLIT:
             target = out + (parts * (KV_HEADS * GROUP) + query_heads) * (LANES + 4)
             tl.store(target[:, None] + columns, part[2], (offsets < count)[:, None])
@@ -146,7 +163,7 @@ def _attend(
             tl.store(target + LANES + 1, part[1], offsets < count)
         else:
             target = out + (rows * OUT_STRIDE + query_heads * WIDTH)[:, None] + columns
-            tl.store(target, state[2] / state[1][:, None], real)
+            tl.store(target, divide(state[2], state[1][:, None], PORTABLE), real)
     if tl.program_id(1) == 0:  # even with no tile; the other idle programs make room at once
         wait()
 
@@ -163,6 +180,7 @@ def _merge_parts(
     LANES: tl.constexpr,
     TOGETHER: tl.constexpr,
 ) -> None:
+    PORTABLE: tl.constexpr = out.dtype.element_ty == tl.float32
     merge = merges + tl.program_id(0) * 3
     head = tl.program_id(1) * TOGETHER + tl.arange(0, TOGETHER)
     row, first, count = tl.load(merge).to(tl.int64), tl.load(merge + 1), tl.load(merge + 2)
@@ -173,9 +191,17 @@ def _merge_parts(
         for part in tl.range(first, first + count, loop_unroll_factor=8):
             source = parts + (part * HEADS + head) * (LANES + 4)
             top, mass = tl.load(source + LANES), tl.load(source + LANES + 1)
-            state = _merge(state, (top, mass, tl.load(source[:, None] + columns)))
+            state = _merge(state, (top, mass, tl.load(source[:, None] + columns)), PORTABLE)
         target = out + row * OUT_STRIDE + head[:, None] * WIDTH + columns
-        tl.store(target, state[2] / state[1][:, None], columns < WIDTH)
+        tl.store(target, divide(state[2], state[1][:, None], PORTABLE), columns < WIDTH)
+
+
+class Job(NamedTuple):
+    heads: Heads
+    qkv: Tensor
+    cache: Cache
+    batch: Batch
+    scoring: Scoring
 
 
 @dataclass(frozen=True)
@@ -184,17 +210,18 @@ class Tile:
     warps: int
     stages: int
 
-    def __call__(self, heads: Heads, qkv: Tensor, cache: Cache, batch: Batch, out: Tensor) -> None:
+    def __call__(self, job: Job, out: Tensor) -> None:
         """Attend in the batch's whole tiles."""
-        self._launch(heads, qkv, cache, batch, out, len(batch.whole), split=False)
+        self._launch(job, out, len(job.batch.whole), split=False)
 
-    def in_parts(self, heads: Heads, qkv: Tensor, cache: Cache, batch: Batch, out: Tensor) -> None:
+    def in_parts(self, job: Job, out: Tensor) -> None:
         """Attend in its split tiles."""
+        heads, batch = job.heads, job.batch
         lanes, room = _lanes(heads), len(batch.split) * (self.rows // heads.group)
-        parts = qkv.new_empty((min(room, _MAX_PARTS), heads.query, lanes + 4), dtype=torch.float32)
+        parts = out.new_empty((min(room, _MAX_PARTS), heads.query, lanes + 4), dtype=torch.float32)
         # A graph's grid cannot follow the contexts' lengths, so programs loop over the tiles.
         programs = min(len(batch.split), 2 * min(len(batch.merges), 256) + 32)
-        self._launch(heads, qkv, cache, batch, parts, programs, split=True)
+        self._launch(job, parts, programs, split=True)
         # Few merges want many programs. Many would spend their time starting them.
         together = math.gcd(heads.query, 8) if len(batch.merges) > 128 else 1
         _merge_parts[len(batch.merges), heads.query // together](
@@ -203,28 +230,13 @@ class Tile:
             **options(num_warps=together),
         )
 
-    def _launch(
-        self,
-        heads: Heads,
-        qkv: Tensor,
-        cache: Cache,
-        batch: Batch,
-        out: Tensor,
-        programs: int,
-        split: bool,
-    ) -> None:
+    def _launch(self, job: Job, out: Tensor, programs: int, split: bool) -> None:
+        heads, qkv, cache, batch, scoring = job
         _attend[heads.kv, min(programs, _MAX_PROGRAMS)](
             *(qkv, cache.keys, cache.values, batch.blocks, batch.split if split else batch.whole),
-            *(batch.used, out, qkv.stride(0), cache.keys.stride(0), out.stride(0)),
-            *(
-                heads.kv,
-                heads.group,
-                heads.width,
-                _lanes(heads),
-                heads.scale,
-                self.rows,
-                int(split),
-            ),
+            *(batch.used, out, scoring.scale, scoring.window, heads.cap),
+            *(qkv.stride(0), cache.keys.stride(0), out.stride(0)),
+            *(heads.kv, heads.group, heads.width, _lanes(heads), self.rows, int(split)),
             **options(num_warps=self.warps, num_stages=self.stages),
         )
 
@@ -244,12 +256,13 @@ class Attention:
             return Tiling(whole_tokens)
         return Tiling(whole_tokens, self.split.rows // self.heads.group, _MAX_PARTS)
 
-    def __call__(self, qkv: Tensor, cache: Cache, batch: Batch) -> Tensor:
+    def __call__(self, qkv: Tensor, cache: Cache, batch: Batch, scoring: Scoring) -> Tensor:
+        job = Job(self.heads, qkv, cache, batch, scoring)
         out = new_rows(qkv, qkv.shape[0], self.heads.query * self.heads.width)
         if len(batch.whole):
-            self.whole(self.heads, qkv, cache, batch, out)
+            self.whole(job, out)
         if self.split is not None:
-            self.split.in_parts(self.heads, qkv, cache, batch, out)
+            self.split.in_parts(job, out)
         return out
 
 
@@ -258,9 +271,11 @@ def _lanes(heads: Heads) -> int:
 
 
 def _plain_tile(heads: Heads, dtype: torch.dtype) -> Tile:
-    """Each warp keeps whole rows, so no sum crosses warps."""
-    rows = max(16 if dtype == torch.float32 else 64, int(triton.next_power_of_2(heads.group)))
-    return Tile(rows, warps=rows // 16, stages=2)
+    group = int(triton.next_power_of_2(heads.group))
+    if dtype == torch.float32:  # its sums are chains, which any tile walks alike
+        return Tile(max(16, group), warps=4, stages=1)
+    # Each warp keeps whole rows, so no sum crosses warps.
+    return Tile(max(64, group), warps=max(64, group) // 16, stages=2 if heads.width <= 128 else 1)
 
 
 def reference(heads: Heads, dtype: torch.dtype) -> Attention:
@@ -273,7 +288,7 @@ def candidates(heads: Heads, dtype: torch.dtype) -> list[Attention]:
     plain = _plain_tile(heads, dtype)
     choices = [Attention(heads, plain, plain), Attention(heads, plain)]
     if dtype != torch.float32:
-        deep = replace(plain, stages=3)
+        deep = replace(plain, stages=plain.stages + 1)
         choices.insert(0, Attention(heads, deep, deep))
         with suppress(ImportError, AttributeError):  # Gluon is experimental, and its names move
             from . import hopper

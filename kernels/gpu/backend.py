@@ -1,4 +1,8 @@
-"""`Ops` on a CUDA GPU. Weights, activations and the cache share one type."""
+"""`Ops` on a CUDA GPU.
+
+Activations and the cache have the weights' type, for the tensor cores. In portable mode they are
+fp32, and every kernel that is given fp32 follows the CPU's arithmetic.
+"""
 
 from collections.abc import Callable, Hashable, Sequence
 from concurrent.futures import Executor, ThreadPoolExecutor
@@ -6,14 +10,27 @@ from functools import partial
 
 import numpy as np
 import torch
-import triton
 from torch import Tensor
 
 from ..batch import Batch
 from ..constants import BLOCK
+from ..platforms import gpu_libraries
 from ..slots import History, Readings, Rows, Settings
-from ..tensors import Cache, HeadNorms, Heads, Matrix, round_up
+from ..tensors import (
+    PLAIN,
+    Activation,
+    Cache,
+    Finish,
+    HeadNorms,
+    Heads,
+    Matrix,
+    Mode,
+    Norm,
+    Scoring,
+    round_up,
+)
 from . import attention, check, layers, matmul, sampling
+from .finish import finished
 from .history import exchange_tokens
 from .launch import aligned_copy, new_rows
 from .timing import Stopwatch
@@ -22,34 +39,28 @@ _COMPILERS = 8
 
 
 class GpuOps:
-    def __init__(
-        self, device: torch.device, dtype: torch.dtype, heads: Heads, deterministic: bool
-    ) -> None:
-        self.device = device
-        self._dtype = dtype
+    def __init__(self, device: torch.device, dtype: torch.dtype, heads: Heads, mode: Mode) -> None:
+        self.device, self.dtype = device, torch.float32 if mode == "portable" else dtype
         self._heads = heads
-        self._deterministic = deterministic
+        self._deterministic = mode != "unchecked"
         # Until the check has admitted better ones, the kernels are those that define the bits.
-        self._attention = attention.reference(heads, dtype)
-        product = matmul.reference(dtype) if deterministic else matmul.torch_product
-        self._fallbacks: dict[bool, matmul.Product] = {
-            False: product,
-            True: matmul.ThenGate(product),
-        }
+        self._attention = attention.reference(heads, self.dtype)
+        self._fallback: matmul.Product = (
+            matmul.reference(self.dtype) if self._deterministic else matmul.torch_product
+        )
         self._products: dict[tuple[int, Hashable], matmul.Product] = {}  # by rows and kind
         self.tiling = self._attention.tiling
 
     @property
     def arithmetic(self) -> str:
-        major, minor = torch.cuda.get_device_capability(self.device)
-        return (
-            f"{'tensor cores' if self._deterministic else 'unchecked'}, sm_{major}{minor}, "
-            f"torch {torch.__version__}, CUDA {torch.version.cuda}, Triton {triton.__version__}"
-        )
+        if self._deterministic and self.dtype == torch.float32:
+            return "portable"
+        kind = "tensor cores" if self._deterministic else "unchecked"
+        return f"{kind}, {gpu_libraries(self.device)}"
 
     @property
     def cache_bytes(self) -> int:
-        return 2 * self._heads.kv * round_up(self._heads.width, 16) * self._dtype.itemsize
+        return 2 * self._heads.kv * round_up(self._heads.width, 16) * self.dtype.itemsize
 
     def activate(self) -> None:
         torch.cuda.set_device(self.device)
@@ -57,9 +68,9 @@ class GpuOps:
     def choose_kernels(
         self, uses: Sequence[tuple[Sequence[Matrix], Sequence[int]]], done: Callable[[], None]
     ) -> None:
-        choices = attention.candidates(self._heads, self._dtype)
+        choices = attention.candidates(self._heads, self.dtype)
         if self._deterministic:
-            like = self.zeros((1,), self._dtype)
+            like = self.zeros((1,), self.dtype)
             self._attention = check.admitted_attention(self._attention, choices, like)
             with ThreadPoolExecutor(_COMPILERS, initializer=self.activate) as pool:
                 for matrices, sizes in uses:
@@ -78,28 +89,32 @@ class GpuOps:
 
     def _compile_products(self, like: Matrix, sizes: Sequence[int], pool: Executor) -> None:
         """Run each tile once, so that they compile side by side. The check meets any failure."""
-        x, offered = self.new_rows(16, like.inputs), partial(matmul.candidates, self._dtype)
-        tiles = {
-            p for size in sizes for p in offered(size, like.gated) if isinstance(p, matmul.Tile)
-        }
+        x, offered = self.new_rows(16, like.inputs), partial(matmul.candidates, like, self.dtype)
         self.linear(x, like)  # Triton sets a kernel up on its first use, which is not thread-safe
-        for tile in tiles:
-            pool.submit(tile, x, like.data)
+        offers = {product for size in sizes for product in offered(size)}
+        for tile in offers - {matmul.cublaslt_product}:
+            pool.submit(tile, x, like)
 
     def _choose_products(
         self, matrices: Sequence[Matrix], sizes: Sequence[int], stopwatch: Stopwatch
     ) -> None:
-        like, weights = matrices[0], [matrix.data for matrix in matrices]
-        reference = self._fallbacks[like.gated]
-        candidates = partial(matmul.candidates, self._dtype, gated=like.gated)
-        for x, admitted in check.admitted_products(like.data, sizes, reference, candidates):
-            self._products[len(x), like.kind] = stopwatch.fastest(admitted, x, weights)
+        like = matrices[0]
+        offered = partial(matmul.candidates, like, self.dtype)
+        for x, admitted in check.admitted_products(
+            like, self.dtype, sizes, self._fallback, offered
+        ):
+            self._products[len(x), like.kind] = stopwatch.fastest(admitted, x, matrices)
 
     def zeros(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
         return torch.zeros(shape, dtype=dtype, device=self.device)
 
     def new_rows(self, rows: int, width: int) -> Tensor:
-        return new_rows(self.zeros((1,), self._dtype), rows, width).zero_()
+        return new_rows(self.zeros((1,), self.dtype), rows, width).zero_()
+
+    def as_rows(self, x: Tensor) -> Tensor:
+        x = x.to(self.dtype)
+        aligned = x.stride() == (round_up(x.shape[1], 16), 1) and x.data_ptr() % 16 == 0
+        return x if aligned else aligned_copy(x)
 
     def upload(self, source: Tensor, target: Tensor) -> None:
         # torch would wake all its threads for this copy. It keeps `pinned` until the transfer runs.
@@ -107,44 +122,56 @@ class GpuOps:
         np.copyto(pinned.numpy(), source.numpy())
         target.copy_(pinned, non_blocking=True)
 
-    def pack(self, weight: Tensor, gated: bool = False) -> Matrix:
-        weight = weight.to(self.device)
-        if gated:  # side by side, a gate and its value fall in one tile
-            weight = torch.stack(weight.chunk(2), dim=1).flatten(0, 1)
+    def pack(self, weight: Tensor, bias: Tensor | None = None, finish: Finish = PLAIN) -> Matrix:
+        def packed(tensor: Tensor) -> Tensor:
+            tensor = self.pack_vector(tensor)
+            # Side by side, a gate and its value fall in one tile.
+            return torch.stack(tensor.chunk(2), dim=1).flatten(0, 1) if finish.gated else tensor
+
         outputs, inputs = weight.shape
-        return Matrix(aligned_copy(weight) if inputs % 16 else weight, outputs, inputs, gated)
+        data = aligned_copy(packed(weight)) if inputs % 16 else packed(weight)
+        return Matrix(data, outputs, inputs, None if bias is None else packed(bias), finish)
 
     def pack_vector(self, weight: Tensor) -> Tensor:
-        return weight.to(self.device)
+        # A slice is copied: it would keep its whole tensor in memory, and may not be aligned.
+        is_slice = weight.nbytes < weight.untyped_storage().nbytes()
+        return weight.to(self.device, copy=is_slice).contiguous()
 
     def new_cache(self, layers: int, blocks: int) -> Cache:
         width = self._heads.width
         shape = 2, layers, blocks * self._heads.kv * BLOCK, round_up(width, 16)
-        return Cache(*self.zeros(shape, self._dtype)[..., :width])
+        return Cache(*self.zeros(shape, self.dtype)[..., :width])
 
     def copy_block(self, cache: Cache, source: int, target: int) -> None:
         layers.copy_block(cache, source, target, self._heads)
 
-    def embed(self, table: Matrix, tokens: Tensor) -> Tensor:
-        return layers.embed(table.data, tokens)
+    def embed(self, table: Matrix, tokens: Tensor, scale: float = 1.0) -> Tensor:
+        return layers.embed(table.data, tokens, self.dtype, scale)
 
     def take_rows(self, x: Tensor, rows: Tensor) -> Tensor:
-        return layers.embed(x, rows)
+        return layers.embed(x, rows, self.dtype)
 
     def linear(self, x: Tensor, weight: Matrix) -> Tensor:
-        product = self._products.get((x.shape[0], weight.kind)) or self._fallbacks[weight.gated]
-        return product(x, weight.data)
+        return self._products.get((len(x), weight.kind), self._fallback)(x, weight)
 
-    def norm(self, residual: Tensor, update: Tensor | None, weight: Tensor, eps: float) -> Tensor:
-        return layers.norm(residual, update, weight, eps)
+    def activated(self, x: Tensor, activation: Activation) -> Tensor:
+        return finished(x, None, Finish(activation))
+
+    def norm(self, residual: Tensor, update: Tensor | None, norm: Norm) -> Tensor:
+        return layers.norm(residual, update, norm)
 
     def rope_and_cache(
-        self, qkv: Tensor, angles: Tensor, norms: HeadNorms | None, cache: Cache, batch: Batch
+        self,
+        qkv: Tensor,
+        angles: Tensor | None,
+        norms: HeadNorms | None,
+        cache: Cache,
+        batch: Batch,
     ) -> None:
         layers.rope_and_cache(qkv, angles, norms, cache, batch, self._heads)
 
-    def attend(self, qkv: Tensor, cache: Cache, batch: Batch) -> Tensor:
-        return self._attention(qkv, cache, batch)
+    def attend(self, qkv: Tensor, cache: Cache, batch: Batch, scoring: Scoring) -> Tensor:
+        return self._attention(qkv, cache, batch, scoring)
 
     def exchange_tokens(self, history: History[Tensor], batch: Batch) -> Tensor:
         return exchange_tokens(history, batch)

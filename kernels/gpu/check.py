@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -13,7 +14,7 @@ from triton.runtime.errors import OutOfResources
 from ..batch import BatchFormat, Spans
 from ..constants import BLOCK, SEGMENT
 from ..errors import StartupError
-from ..tensors import Cache, Heads
+from ..tensors import NO_WINDOW, Cache, Heads, Matrix, Scoring, round_up
 from .attention import Attention
 from .launch import aligned_copy, new_rows
 from .matmul import Product
@@ -22,6 +23,7 @@ _log = logging.getLogger(__name__)
 
 _SLAB = 8192
 _ATTENTION_LENGTH = 2 * SEGMENT + 2 * BLOCK  # three segments, so that the order of merging shows
+_ATTENTION_WINDOW = SEGMENT + 37  # the last queries then skip a whole segment
 # Rounding to 16 bits shows a change in fp32's last place in about one output in 30,000.
 _ATTENTION_OUTPUTS = 4_000_000
 
@@ -54,7 +56,8 @@ def cancelling_inputs(like: Tensor, rows: int) -> tuple[Tensor, Tensor]:
 
 
 def admitted_products(
-    like: Tensor,
+    like: Matrix,
+    dtype: torch.dtype,
     sizes: Sequence[int],
     reference: Product,
     candidates: Callable[[int], list[Product]],
@@ -63,17 +66,20 @@ def admitted_products(
 
     If none does, the reference itself must give those rows the bits that it gave them among more.
     """
-    x, weight = cancelling_inputs(like, max(sizes) + 1)
+    x, data = cancelling_inputs(like.data, max(sizes) + 1)
+    x = new_rows(x, len(x), like.inputs, dtype).copy_(x)
+    bias = None if like.bias is None else torch.zeros_like(like.bias)  # any other would hide errors
+    weight = replace(like, data=data, bias=bias)
     expected = reference(x, weight)
     for size in sizes:
         rows = x[1 : size + 1]  # shifted, so that each row has another place in its tile
         matches = partial(_matching, rows, weight, expected[1 : size + 1])
         if not (admitted := matches(candidates(size)) or matches([reference])):
-            raise _refusal(f"matrix product of {size} rows by {tuple(like.shape)}")
+            raise _refusal(f"matrix product of {size} rows by {tuple(data.shape)}")
         yield rows, admitted
 
 
-def _matching(x: Tensor, weight: Tensor, wanted: Tensor, products: list[Product]) -> list[Product]:
+def _matching(x: Tensor, weight: Matrix, wanted: Tensor, products: list[Product]) -> list[Product]:
     return [product for product in products if _matches(partial(product, x, weight), wanted)]
 
 
@@ -84,7 +90,13 @@ def admitted_attention(
     heads, length = reference.heads, _ATTENTION_LENGTH
     generator = torch.Generator(like.device).manual_seed(0)
     count = max(2, -(-_ATTENTION_OUTPUTS // (length * heads.query * heads.width)))
-    trials = [_attention_inputs(heads, like, generator, cancel=i == 0) for i in range(count + 1)]
+    trials = [
+        (
+            *_attention_inputs(heads, like, generator, cancel=i == 0),
+            Scoring(heads.width**-0.5, window),
+        )
+        for i, window in enumerate([NO_WINDOW] * count + [_ATTENTION_WINDOW])
+    ]
     expected = [_attend_in_chunks(reference, *trial, chunk=length) for trial in trials]
     for attention in candidates:
         if all(
@@ -103,18 +115,20 @@ def _attention_inputs(
         return like.new_empty(shape).normal_(generator=generator)
 
     blocks = _ATTENTION_LENGTH // BLOCK
-    keys, values = normal(2, blocks * heads.kv, BLOCK, heads.width)
+    keys, values = normal(2, blocks * heads.kv, BLOCK, round_up(heads.width, 16))
     if cancel:  # each key twice in its block, with opposite values
         order = torch.randperm(BLOCK, generator=generator, device=like.device)
         keys[:, BLOCK // 2 :] = keys[:, : BLOCK // 2]
         values[:, BLOCK // 2 :] = -values[:, : BLOCK // 2]
         keys, values = keys[:, order], values[:, order] * 1024
     qkv = normal(_ATTENTION_LENGTH, (heads.query + 2 * heads.kv) * heads.width)
-    cache = Cache(aligned_copy(keys.flatten(0, 1)), aligned_copy(values.flatten(0, 1)))
+    cache = Cache(*(part.flatten(0, 1)[:, : heads.width] for part in (keys, values)))
     return aligned_copy(qkv), cache
 
 
-def _attend_in_chunks(attention: Attention, qkv: Tensor, cache: Cache, chunk: int) -> Tensor:
+def _attend_in_chunks(
+    attention: Attention, qkv: Tensor, cache: Cache, scoring: Scoring, chunk: int
+) -> Tensor:
     """Attend over one sequence, as if each chunk of it were a span of its own."""
     length = len(qkv)
     starts = np.arange(0, length, chunk, dtype=np.int32)
@@ -123,7 +137,7 @@ def _attend_in_chunks(attention: Attention, qkv: Tensor, cache: Cache, chunk: in
     spans = Spans(np.zeros_like(starts), starts, counts, np.zeros(length, np.int32), blocks)
     layout = BatchFormat(attention.tiling, len(starts), length)
     data = torch.from_numpy(layout.pack(spans, length).data).to(qkv.device)
-    return attention(qkv, cache, layout.view(data, length))
+    return attention(qkv, cache, layout.view(data, length), scoring)
 
 
 def _matches(run: Callable[[], Tensor], expected: Tensor) -> bool:

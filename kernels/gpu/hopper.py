@@ -17,13 +17,14 @@ from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 from triton.language.target_info import cuda_capability_geq
 
 from .. import constants
-from ..batch import Batch
-from ..tensors import Cache, Heads
+from ..tensors import Heads
+from .attention import Job
 from .launch import admit_next, options, wait
 
 BLOCK = gl.constexpr(constants.BLOCK)
 SEGMENT = gl.constexpr(constants.SEGMENT)
 NO_SCORE = gl.constexpr(constants.NO_SCORE)
+LOG2_E = gl.constexpr(constants.LOG2_E)
 MASKED = gl.constexpr(float("-inf"))
 ROWS = gl.constexpr(64)  # of a warp group
 STAGES = gl.constexpr(4)  # of the ring
@@ -62,6 +63,13 @@ def _exp2(x: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
+def _soft_cap(x: gl.tensor, CAP: gl.constexpr) -> gl.tensor:
+    small = _exp2(gl.abs(x) * (-2 / CAP) * LOG2_E)
+    size = (1 - small) / (1 + small) * CAP
+    return gl.where(x < 0, -size, size)
+
+
+@gluon.jit
 def _across(vector: gl.tensor, matrix: gl.tensor) -> gl.tensor:
     """A value for each row, in the matrix's layout."""
     return gl.convert_layout(vector, gl.SliceLayout(1, matrix.type.layout))[:, None]
@@ -81,22 +89,27 @@ def _absorb(
     queries: gl.shared_memory_descriptor,
     ring: "Ring",
     index: gl.tensor,
-    position: gl.tensor,
+    behind: gl.tensor,
     offsets: gl.tensor,
-    SCALE: gl.constexpr,
+    scale: gl.tensor,
+    window: gl.tensor,
+    CAP: gl.constexpr,
 ) -> "State":
     ks, vs, full, free = ring
-    stage, start = index % STAGES, index * BLOCK
+    stage = index % STAGES
     by_key: gl.constexpr = offsets.type.layout.parent
     mbarrier.wait(full.index(stage), index // STAGES & 1)
     scores = gl.zeros([ROWS, BLOCK], gl.float32, by_key)
     scores = hopper.warpgroup_mma(queries, ks.index(stage).permute((1, 0)), scores, use_acc=False)
-    if start + BLOCK - 1 > position:
-        keys = start + gl.arange(0, BLOCK, gl.SliceLayout(0, by_key))
-        scores = gl.where(keys[None, :] <= position + offsets[:, None], scores, MASKED)
-    top = gl.maximum(state[0], gl.max(scores, 1) * SCALE)
+    if CAP is not None:
+        scores, scale = _soft_cap(scores * scale, CAP), 1.0
+    if (behind < BLOCK - 1) | (behind + 2 * ROWS > window):
+        keys = gl.arange(0, BLOCK, gl.SliceLayout(0, by_key))
+        distance = behind + offsets[:, None] - keys[None, :]
+        scores = gl.where(distance.to(gl.uint32) < window.to(gl.uint32), scores, MASKED)
+    top = gl.maximum(state[0], gl.max(scores, 1) * (scale * LOG2_E))
     shrink = _exp2(state[0] - top)
-    weights = _exp2(gl.fma(scores, gl.full_like(scores, SCALE), -top[:, None]))
+    weights = _exp2(gl.fma(scores, gl.full_like(scores, scale * LOG2_E), -top[:, None]))
     mass, total = gl.fma(state[1], shrink, gl.sum(weights, 1)), state[2] * _across(shrink, state[2])
     rounded = gl.convert_layout(weights.to(ks.dtype), gl.DotOperandLayout(0, total.type.layout, 2))
     total = hopper.warpgroup_mma(rounded, vs.index(stage), total)
@@ -111,9 +124,9 @@ def _attend_rows(
     STRIDE: gl.constexpr,
     OUT_STRIDE: gl.constexpr,
     GROUP: gl.constexpr,
-    SCALE: gl.constexpr,
+    CAP: gl.constexpr,
 ) -> None:
-    ring, staging, qkv, out, length, position, count = shared
+    ring, staging, qkv, out, length, position, first, count, scale, window = shared
     queries = staging.index(HALF)
     width: gl.constexpr = queries.shape[1]
     by_key: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, BLOCK, 16])
@@ -127,17 +140,19 @@ def _attend_rows(
     no_top = gl.full([ROWS], NO_SCORE, gl.float32, gl.SliceLayout(1, by_key))
     empty = no_top, gl.zeros_like(no_top), gl.zeros([ROWS, width], gl.float32, by_lane)
     state = empty
-    for opening in range(0, count, SEGMENT // BLOCK):
+    for opening in range(first - first % (SEGMENT // BLOCK), count, SEGMENT // BLOCK):
         part = empty
-        for index in range(opening, gl.minimum(count, opening + SEGMENT // BLOCK)):
-            part = _absorb(part, queries, ring, index, position, offsets, SCALE)
+        ending = gl.minimum(count, opening + SEGMENT // BLOCK)
+        for index in range(gl.maximum(first, opening), ending):
+            behind = position - index * BLOCK
+            part = _absorb(part, queries, ring, index - first, behind, offsets, scale, window, CAP)
         state = _merge(state, part)
     queries.store((state[2] / _across(state[1], state[2])).to(queries.dtype))
     target = out + rows // GROUP * OUT_STRIDE + columns
     gl.store(target, queries.load(in_memory), rows // GROUP < length)
 
 
-@gluon.jit
+@gluon.jit(do_not_specialize=["window"])
 def _attend_whole(
     qkv: gl.tensor,
     keys: gl.tensor,
@@ -146,17 +161,20 @@ def _attend_whole(
     tiles: gl.tensor,
     used: gl.tensor,
     out: gl.tensor,
+    scale: gl.tensor,
+    window: gl.tensor,
+    CAP: gl.constexpr,
     STRIDE: gl.constexpr,
     OUT_STRIDE: gl.constexpr,
     KV_HEADS: gl.constexpr,
     GROUP: gl.constexpr,
     WIDTH: gl.constexpr,
-    SCALE: gl.constexpr,
 ) -> None:
     admit_next()
     tile, needed = tiles + gl.program_id(1) * 4, gl.program_id(1) < gl.load(used)
     row, length, position = gl.load(tile).to(gl.int64), gl.load(tile + 1), gl.load(tile + 2)
     table, count = blocks + gl.load(tile + 3), (position + length + BLOCK - 1) // BLOCK
+    first = gl.maximum(position + 1 - window, 0) // BLOCK
     staging = gl.allocate_shared_memory(keys.dtype, [2, ROWS, WIDTH], keys.layout)
     ks = gl.allocate_shared_memory(keys.dtype, [STAGES, BLOCK, WIDTH], keys.layout)
     vs = gl.allocate_shared_memory(keys.dtype, [STAGES, BLOCK, WIDTH], keys.layout)
@@ -170,12 +188,12 @@ def _attend_whole(
     if needed:
         ring, heads = (ks, vs, full, free), gl.program_id(0) * GROUP * WIDTH
         source, target = qkv + row * STRIDE + heads, out + row * OUT_STRIDE + heads
-        shared = ring, staging, source, target, length, position, count
+        shared = ring, staging, source, target, length, position, first, count, scale, window
         gl.warp_specialize(
             [
-                (_attend_rows, (shared, 0, STRIDE, OUT_STRIDE, GROUP, SCALE)),
-                (_attend_rows, (shared, 1, STRIDE, OUT_STRIDE, GROUP, SCALE)),
-                (_load_blocks, (keys, values, ring, table, count, KV_HEADS)),
+                (_attend_rows, (shared, 0, STRIDE, OUT_STRIDE, GROUP, CAP)),
+                (_attend_rows, (shared, 1, STRIDE, OUT_STRIDE, GROUP, CAP)),
+                (_load_blocks, (keys, values, ring, table + first, count - first, KV_HEADS)),
             ],
             [4, 1],  # warps of the last two
             [240, 24],  # and their registers
@@ -191,7 +209,8 @@ def suits(heads: Heads) -> bool:
 class Tile:
     rows: int = 2 * ROWS.value
 
-    def __call__(self, heads: Heads, qkv: Tensor, cache: Cache, batch: Batch, out: Tensor) -> None:
+    def __call__(self, job: Job, out: Tensor) -> None:
+        heads, qkv, cache, batch, scoring = job
         layout = gl.NVMMASharedLayout(swizzle_byte_width=128, element_bitwidth=16, rank=2)
         keys, values = (
             TensorDescriptor.from_tensor(stored, [constants.BLOCK, heads.width], layout)
@@ -199,6 +218,7 @@ class Tile:
         )
         _attend_whole[heads.kv, len(batch.whole)](
             *(qkv, keys, values, batch.blocks, batch.whole, batch.used, out),
-            *(qkv.stride(0), out.stride(0), heads.kv, heads.group, heads.width, heads.scale),
+            *(scoring.scale, scoring.window, heads.cap),
+            *(qkv.stride(0), out.stride(0), heads.kv, heads.group, heads.width),
             **options(num_warps=4),
         )

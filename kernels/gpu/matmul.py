@@ -6,7 +6,8 @@ split-K. Tensor cores then give the same bits for any tile. That is observed, no
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from contextlib import suppress
+from dataclasses import dataclass
 
 import torch
 import triton
@@ -14,10 +15,11 @@ import triton.language as tl
 from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
+from ..tensors import Matrix
+from .finish import finished, store_finished
 from .launch import admit_next, new_rows, options, wait
-from .layers import gate, gated
 
-Product = Callable[[Tensor, Tensor], Tensor]  # x [rows, inputs], weight [outputs, inputs]
+Product = Callable[[Tensor, Matrix], Tensor]
 
 _STRIP = tl.constexpr(2048)  # rows that sweep the weight together, so that it is read from L2
 
@@ -31,11 +33,14 @@ def _product(
     n: tl.tensor,
     k: tl.tensor,
     stride: tl.tensor,
+    bias: tl.tensor,
+    ACTIVATION: tl.constexpr,
+    GATED: tl.constexpr,
+    CAP: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
     DEPTH: tl.constexpr,
     SWAP: tl.constexpr,
-    GATED: tl.constexpr,
 ) -> None:
     admit_next()
     tall: tl.constexpr = _STRIP // ROWS
@@ -47,16 +52,15 @@ def _product(
     total = tl.zeros((COLUMNS, ROWS) if SWAP else (ROWS, COLUMNS), tl.float32)
     for at in range(0, k, DEPTH):
         xs, ws = x.load([row, at]), w.load([column, at])  # zero beyond the edges
+        ws = ws.to(xs.dtype)
         if SWAP:
             total = tl.dot(ws, xs.T, total, input_precision="ieee")
         else:
             total = tl.dot(xs, ws.T, total, input_precision="ieee")
     result = (total.T if SWAP else total).to(out.dtype.element_ty)
-    if GATED:
-        result, column, n = gated(result.reshape(ROWS, COLUMNS // 2, 2)), column // 2, n // 2
     rows = row + tl.arange(0, ROWS)[:, None]
-    columns = column + tl.arange(0, result.shape[1])[None, :]
-    tl.store(out + rows.to(tl.int64) * stride + columns, result, (rows < m) & (columns < n))
+    targets = out + rows.to(tl.int64) * stride
+    store_finished(result, targets, rows < m, column, n, bias, ACTIVATION, GATED, CAP)
 
 
 @dataclass(frozen=True)
@@ -67,16 +71,16 @@ class Tile:
     warps: int
     stages: int
     swap: bool = False  # weights on the left, where Hopper's wide instruction wants 64 rows
-    gated: bool = False
 
-    def __call__(self, x: Tensor, weight: Tensor) -> Tensor:
-        m, (n, k) = x.shape[0], weight.shape
-        out = new_rows(x, m, n // 2 if self.gated else n)
+    def __call__(self, x: Tensor, weight: Matrix) -> Tensor:
+        m, n, k, finish = len(x), weight.outputs, weight.inputs, weight.finish
+        out = new_rows(x, m, weight.results)
         _product[(triton.cdiv(m, self.rows) * triton.cdiv(n, self.columns),)](
             TensorDescriptor(x, [_readable_rows(x), k], [x.stride(0), 1], [self.rows, self.depth]),
-            TensorDescriptor.from_tensor(weight, [self.columns, self.depth]),
+            TensorDescriptor.from_tensor(weight.data, [self.columns, self.depth]),
             *(out, m, n, k, out.stride(0)),
-            *(self.rows, self.columns, self.depth, self.swap, self.gated),
+            *(weight.bias, finish.activation, finish.gated, finish.cap),
+            *(self.rows, self.columns, self.depth, self.swap),
             **options(num_warps=self.warps, num_stages=self.stages),
         )
         return out
@@ -91,21 +95,13 @@ def _readable_rows(x: Tensor) -> int:
     return max(len(x), elements // x.stride(0))
 
 
-@dataclass(frozen=True)
-class ThenGate:
-    product: Product
-
-    def __call__(self, x: Tensor, weight: Tensor) -> Tensor:
-        return gate(self.product(x, weight))
+def torch_product(x: Tensor, weight: Matrix) -> Tensor:
+    """Whatever torch picks for this shape, and then a pass for the finish."""
+    out = torch.mm(x, weight.data.T, out=new_rows(x, len(x), weight.outputs))
+    return out if weight.is_plain else finished(out, weight.bias, weight.finish)
 
 
-def torch_product(x: Tensor, weight: Tensor) -> Tensor:
-    """Whatever torch picks for this shape."""
-    out = new_rows(x, x.shape[0], weight.shape[0])
-    return torch.mm(x, weight.T, out=out)
-
-
-def cublaslt_product(x: Tensor, weight: Tensor) -> Tensor:
+def cublaslt_product(x: Tensor, weight: Matrix) -> Tensor:
     """cuBLASLt with split-K off. torch's switches are global, so they are put back."""
     cuda = torch.backends.cuda
     kind = "bf16" if x.dtype == torch.bfloat16 else "fp16"
@@ -134,23 +130,24 @@ _TILES = (
     Tile(128, 64, 128, warps=4, stages=4),
     Tile(128, 128, 64, warps=4, stages=5),
 )
-# On many rows, cuBLASLt is beaten only by saving the gate's kernel.
+# On many rows, cuBLASLt is beaten only by saving the finish's pass.
 _WIDE = Tile(128, 256, 64, warps=8, stages=4)
 
 
 def reference(dtype: torch.dtype) -> Tile:
     """The tile that defines the bits. It fits the shared memory of any supported GPU."""
     if dtype == torch.float32:
-        return Tile(32, 64, 32, warps=4, stages=2)
+        return Tile(64, 16, 16, warps=4, stages=3)
     return Tile(64, 64, 64, warps=4, stages=4)
 
 
-def candidates(dtype: torch.dtype, rows: int, gated: bool = False) -> list[Product]:
-    """Products that might be the fastest for this many rows. Tiles apply a gate themselves."""
-    if dtype == torch.float32:  # no tensor cores, so little to gain
+def candidates(like: Matrix, dtype: torch.dtype, rows: int) -> list[Product]:
+    """Products that might be the fastest for this many rows of `dtype`."""
+    if dtype == torch.float32:
+        with suppress(ImportError, AttributeError):  # Gluon is experimental, and its names move
+            from . import chain
+
+            return [*chain.tiles(like, rows)]
         return []
     tiles = [tile for tile in _TILES if rows / 4 <= tile.rows < 2 * rows]
-    if not gated:
-        return [*tiles, cublaslt_product]
-    tiles += [_WIDE] if rows > _WIDE.rows else []
-    return [*(replace(tile, gated=True) for tile in tiles), ThenGate(cublaslt_product)]
+    return [*tiles, *([_WIDE] if rows > _WIDE.rows and not like.is_plain else []), cublaslt_product]

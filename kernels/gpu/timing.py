@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from ..capture import capture_graph
+from ..tensors import Matrix
 from .matmul import Product
 
 _ROTATION = 6  # layers to go through, so that a weight is not found in the L2 cache
@@ -24,13 +25,13 @@ class Stopwatch:
         self._pool = torch.cuda.graph_pool_handle()
         self._last: torch.cuda.CUDAGraph | None = None  # a pool lives only while a graph uses it
 
-    def fastest(self, products: Sequence[Product], x: Tensor, weights: Sequence[Tensor]) -> Product:
+    def fastest(self, products: Sequence[Product], x: Tensor, weights: Sequence[Matrix]) -> Product:
         if len(products) == 1:
             return products[0]
         weights = weights[: _ROTATION if len(x) <= _COMPUTE_BOUND else 1]
         return min(products, key=lambda product: self._milliseconds(product, x, weights))
 
-    def _milliseconds(self, product: Product, x: Tensor, weights: Sequence[Tensor]) -> float:
+    def _milliseconds(self, product: Product, x: Tensor, weights: Sequence[Matrix]) -> float:
         def products() -> None:
             for weight in weights:
                 product(x, weight)

@@ -18,6 +18,12 @@ from .verdict import Line, Outcome
 Options = Mapping[str, Any]  # keywords of `LLM`
 Records = Iterator[tuple[Line, Record]]
 
+_MODES: dict[Mode, Options] = {
+    "portable": {"portable": True},
+    "deterministic": {},
+    "unchecked": {"deterministic": False},
+}
+
 
 def verify(file: IO[bytes], given: Options) -> bool:
     """Print a report. True if there are records, and all of them match."""
@@ -34,13 +40,7 @@ def engine_options(record: Record, given: Options) -> Options:
     options = {"model": record.model, **record.setup.model_dump(exclude={"mode"})}
     if "model" in given:
         options["revision"] = None
-    return {**options, **given, **_mode_options(record.setup.mode, given.get("device", "auto"))}
-
-
-def _mode_options(mode: Mode, device: str) -> Options:
-    if mode == "portable":
-        return {"device": "cpu" if device == "auto" else device}
-    return {"deterministic": mode == "deterministic"}
+    return {**options, **given, **_MODES[record.setup.mode]}
 
 
 def _pass(options: Options, records: Records, report: Report) -> None:

@@ -1,71 +1,167 @@
 """Logprobs against transformers."""
 
 import json
-import os
-from pathlib import Path
+from dataclasses import replace
 
+import families
 import models
 import pytest
 import torch
-from models import PROSE, SMOLLM2, random_tokens, reference_logprobs
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from families import rope
+from models import PROSE, SMOLLM2, errors, largest_error, random_tokens, reference_logprobs
+from transformers import (
+    AutoModelForCausalLM,
+    AutoTokenizer,
+    Gemma3Config,
+    Gemma3ForConditionalGeneration,
+)
 
 from isotoken import LLM, SamplingParams
+from isotoken.engine.model.families import FAMILIES
+from isotoken.kernels.ops import NO_WINDOW
 
 
-def errors(llm, tokens, reference):
-    """Ours less the reference's, for each next token and the top 20 beside it."""
-    [result] = llm.generate([tokens], SamplingParams(echo=True, logprobs=20, max_tokens=0))
-    tops = result.prompt_top_logprobs[1:]
-    ids = torch.tensor([[token, *top] for token, top in zip(tokens[1:], tops, strict=True)])
-    pairs = zip(result.prompt_logprobs[1:], tops, strict=True)
-    ours = torch.tensor([[logprob, *top.values()] for logprob, top in pairs], dtype=torch.float64)
-    return ours - reference[:-1].gather(1, ids), ids
-
-
-def test_smollm2_on_the_cpu_is_within_a_thousandth():
-    tokens = AutoTokenizer.from_pretrained(SMOLLM2).encode(PROSE * 10)
-    with LLM(SMOLLM2, device="cpu") as llm:
-        error, _ = errors(llm, tokens, reference_logprobs(SMOLLM2, tokens))
-    print(f"largest error over {len(tokens)} tokens: {error.abs().max():.1e}")
+@pytest.mark.parametrize("name", [SMOLLM2, "openai-community/gpt2"])
+def test_trained_models_on_the_cpu_are_within_a_thousandth(name):
+    tokens = AutoTokenizer.from_pretrained(name).encode(PROSE * 10)
+    error = largest_error(name, tokens)
+    print(f"{name}: largest error over {len(tokens)} tokens: {error:.1e}")
     assert len(tokens) > 512
-    assert error.abs().max() < 1e-3
+    assert error < 1e-3
 
 
-def test_each_family_in_fp32_is_within_a_thousandth(tiny, device):
-    tokens = random_tokens(0, 1100)
-    with LLM(tiny, device=device, dtype="float32", kv_cache_tokens=2048) as llm:
-        error, _ = errors(llm, tokens, reference_logprobs(tiny, tokens))
-    assert error.abs().max() < 1e-3
+def test_trained_pythia_is_as_near_to_float64_as_transformers_is():
+    """Its attention scores are so large that no fp32 arithmetic stays within a thousandth."""
+    name = "EleutherAI/pythia-70m"
+    tokens = AutoTokenizer.from_pretrained(name).encode(PROSE * 3)
+    exact = reference_logprobs(name, tokens, torch.float64, attention="sdpa")
+    with LLM(name, device="cpu") as llm:
+        ours, ids = errors(llm, tokens, exact)
+    theirs = (reference_logprobs(name, tokens) - exact)[:-1].gather(1, ids)
+    print(f"{name}: largest error: ours {ours.abs().max():.1e}, theirs {theirs.abs().max():.1e}")
+    assert ours.norm() <= 1.5 * theirs.norm()
 
 
-LLAMA3_ROPE = {
-    "rope_type": "llama3",
-    "rope_theta": 5e5,
-    "factor": 8.0,
-    "low_freq_factor": 1.0,
-    "high_freq_factor": 4.0,
-    "original_max_position_embeddings": 256,
+@pytest.mark.parametrize("family", families.ALL)
+def test_each_family_is_within_a_thousandth(tiny_of, family):
+    error = largest_error(tiny_of(family), random_tokens(0, 1100))
+    print(f"{family}: largest error {error:.1e}")
+    assert error < 1e-3
+
+
+def _each_layer(**changes):
+    def change(layer, name, new):
+        return replace(
+            layer, **{name: getattr(layer, name) and replace(getattr(layer, name), **new)}
+        )
+
+    [(name, new)] = changes.items()
+    return lambda spec: {"layers": tuple(change(layer, name, new) for layer in spec.layers)}
+
+
+def _without_name(name):
+    return lambda spec: {"names": replace(spec.names, **{name: None})}
+
+
+OMISSIONS = {
+    "mistral: window": _each_layer(scoring={"window": NO_WINDOW}),
+    "mistral: one key": _each_layer(scoring={"window": 529}),
+    "qwen2: biases": lambda spec: {"qkv_bias": False},
+    "qwen2: YaRN's gain": _each_layer(rope={"gain": 1.0}),
+    "qwen2: YaRN": _each_layer(rope={"kind": "default"}),
+    "qwen2: full layers": _each_layer(scoring={"window": 64}),
+    "qwen3: head norms": _without_name("head_norms"),
+    "phi3: long factors": _each_layer(rope={"trained": 10**6}),
+    "phi3: LongRoPE's gain": _each_layer(rope={"gain": 1.0}),
+    "gemma2: cap on scores": lambda spec: {"heads": replace(spec.heads, cap=None)},
+    "gemma2: cap on logits": lambda spec: {"logit_cap": None},
+    "gemma2: own scale": _each_layer(scoring={"scale": 64**-0.5}),
+    "gemma2: gain offset": lambda spec: {"gain_offset": 0.0},
+    "gemma2: embedding scale": lambda spec: {"embedding_scale": 1.0},
+    "gemma2: norm after attention": _without_name("after_attention"),
+    "gemma2: norm after the MLP": _without_name("after_mlp"),
+    "gemma2: GELU": lambda spec: {"activation": "silu"},
+    "gemma3_text: two RoPEs": _each_layer(rope={"theta": 1e5}),
+    "gpt2: positions": _without_name("positions"),
+    "gpt2: LayerNorm": lambda spec: {"layer_norms": False},
+    "gpt2: output bias": lambda spec: {"attention_out_bias": False},
+    "gpt2: MLP biases": lambda spec: {"mlp_bias": False},
+    "gpt2: GELU": lambda spec: {"activation": "silu"},
 }
 
 
-@pytest.mark.parametrize(
-    "variant",
-    [
-        {"dtype": torch.float16},
-        {"dtype": torch.float32, "shard": "100KB"},
-        {"num_key_value_heads": 6, "tie_word_embeddings": True},
-        {"num_key_value_heads": 1, "head_dim": 6},
-        {"rope_parameters": {"rope_type": "linear", "rope_theta": 1e4, "factor": 3.0}},
-        {"rope_parameters": LLAMA3_ROPE},
-    ],
-    ids=lambda variant: "-".join(variant),
-)
+@pytest.mark.parametrize("omission", OMISSIONS)
+def test_leaving_out_any_feature_would_fail_that_test(tiny_of, omission, monkeypatch):
+    family = omission.partition(":")[0]
+    describe = FAMILIES[family]
+
+    def without(config):
+        return replace(describe(config), **OMISSIONS[omission](describe(config)))
+
+    monkeypatch.setitem(FAMILIES, family, without)
+    assert largest_error(tiny_of(family), random_tokens(0, 600)) > 1e-3
+
+
+TRAINED = {"original_max_position_embeddings": 256}
+VARIANTS = {
+    "llama: fp16": {"dtype": torch.float16},
+    "llama: fp32 in shards": {"dtype": torch.float32, "shard": "100KB"},
+    "llama: tied, no groups": {"num_key_value_heads": 6, "tie_word_embeddings": True},
+    "llama: narrow heads": {"num_key_value_heads": 1, "head_dim": 6},
+    "llama: biases, GELU": {"attention_bias": True, "mlp_bias": True, "hidden_act": "gelu"},
+    "llama: a window that it ignores": {"sliding_window": 10},
+    "llama: linear": rope("linear", factor=3.0),
+    "llama: llama3": rope(
+        "llama3", factor=8.0, low_freq_factor=1.0, high_freq_factor=4.0, **TRAINED
+    ),
+    "llama: yarn": rope(
+        "yarn", factor=5.0, beta_fast=8, truncate=False, mscale=1.3, mscale_all_dim=0.7, **TRAINED
+    ),
+    "mistral: no window": {"sliding_window": None},
+    "ministral: mixed layers": families.OWN["mistral"]
+    | {"sliding_window": 1, "layer_types": ["full_attention", "sliding_attention"]},
+    "gpt2: scaled by layer": {
+        "scale_attn_by_inverse_layer_idx": True,
+        "tie_word_embeddings": False,
+    },
+    "olmo2: yarn": rope("yarn", factor=5.0, **TRAINED),
+    "olmo3: windows": families.HOSTED["olmo2"]
+    | {"sliding_window": 50, "layer_types": ["sliding_attention", "full_attention"]},
+    "gemma: scaled embedding": families.OWN["qwen3"],
+    "stablelm: head norms": {"qk_layernorm": True, "use_parallel_residual": True},
+}
+
+
+@pytest.mark.parametrize("variant", VARIANTS)
 def test_checkpoints_of_other_kinds_are_within_a_thousandth(tmp_path, variant):
-    folder, tokens = models.write_tiny(tmp_path, "llama", **variant), random_tokens(0, 600)
-    with LLM(folder, device="cpu") as llm:
-        error, _ = errors(llm, tokens, reference_logprobs(folder, tokens))
-    assert error.abs().max() < 1e-3
+    folder = models.write_tiny(tmp_path, variant.partition(":")[0], **VARIANTS[variant])
+    assert largest_error(folder, random_tokens(0, 600)) < 1e-3
+
+
+@pytest.mark.parametrize(
+    ("family", "changes"),
+    [
+        ("phi3", {}),
+        ("llama", {**rope("dynamic", factor=4.0), "max_position_embeddings": 256}),
+        ("granite", families.longrope(12, **TRAINED)),
+    ],
+    ids=["longrope", "dynamic", "hosted-longrope"],
+)
+def test_a_rope_that_would_follow_the_text_follows_max_model_len(tmp_path, family, changes):
+    """So a text of any length has the logprobs that transformers gives it within the longest."""
+    folder = models.write_tiny(tmp_path, family, **changes)
+    for length in 200, 600:
+        tokens = random_tokens(0, length)
+        reference = reference_logprobs(folder, tokens)
+        assert largest_error(folder, tokens[:100], reference[:100], max_model_len=length) < 1e-3
+
+
+def test_gemma_3_with_a_vision_tower_serves_its_text_model(tmp_path):
+    text = {**families.OWN["gemma3_text"], "num_hidden_layers": 2, "vocab_size": 333}
+    vision = {"hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1, "image_size": 32}
+    config = Gemma3Config(text_config=text, vision_config=vision, mm_tokens_per_image=4)
+    folder = models.write_random(tmp_path, Gemma3ForConditionalGeneration(config))
+    assert largest_error(folder, random_tokens(0, 200), max_model_len=256) < 1e-3
 
 
 @pytest.mark.parametrize("penalty", [1.0, 1.5, 0.8])
@@ -86,15 +182,31 @@ def test_greedy_tokens_with_a_repetition_penalty_are_those_of_transformers(tiny,
         )
 
 
+def errors_on_the_gpu(folder, tokens, dtype):
+    """Our RMS error in that type, and transformers', against its fp32."""
+    exact = reference_logprobs(folder, tokens)
+    capacity = {"kv_cache_tokens": 8192, "max_num_batched_tokens": 2048, "enforce_eager": True}
+    with LLM(folder, device="cuda", dtype=dtype, **capacity) as llm:
+        ours, ids = errors(llm, tokens, exact)
+    attention = "eager" if "gemma2" in folder.name else "sdpa"
+    theirs = (reference_logprobs(folder, tokens, dtype, "cuda", attention) - exact)[:-1].gather(
+        1, ids
+    )
+    ours, theirs = ours.square().mean().sqrt(), theirs.square().mean().sqrt()
+    print(f"{folder.name}, {len(tokens)} tokens, {dtype}: ours {ours:.4f}, theirs {theirs:.4f}")
+    return ours, theirs
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
-def test_the_gpus_error_is_at_most_one_and_a_half_times_that_of_transformers(tmp_path, dtype):
-    folder = Path(os.environ.get("ISOTOKEN_TEST_CUT_MODEL") or models.write_cut_smollm2(tmp_path))
-    tokens = json.loads((folder / "prose.json").read_text())
-    exact = reference_logprobs(folder, tokens)
-    with LLM(folder, device="cuda", dtype=dtype, kv_cache_tokens=8192) as llm:
-        ours, ids = errors(llm, tokens, exact)
-    theirs = (reference_logprobs(folder, tokens, dtype, "cuda") - exact)[:-1].gather(1, ids)
-    ours, theirs = ours.square().mean().sqrt(), theirs.square().mean().sqrt()
-    print(f"RMS error over {len(tokens)} tokens in {dtype}: ours {ours:.4f}, theirs {theirs:.4f}")
+def test_the_gpus_error_is_at_most_one_and_a_half_times_that_of_transformers(cut_smollm2, dtype):
+    tokens = json.loads((cut_smollm2 / "prose.json").read_text())
+    ours, theirs = errors_on_the_gpu(cut_smollm2, tokens, dtype)
+    assert ours <= 1.5 * theirs
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("family", families.ALL)
+def test_so_it_is_for_each_family(tiny_of, family):
+    ours, theirs = errors_on_the_gpu(tiny_of(family), random_tokens(0, 1100), torch.bfloat16)
     assert ours <= 1.5 * theirs

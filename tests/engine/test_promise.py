@@ -8,6 +8,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import families
 import pytest
 import torch
 import traffic
@@ -41,21 +42,28 @@ LLAMA_8B_LAYER = {
 }
 
 
-@pytest.fixture(
-    scope="module",
-    params=[
-        "cpu-llama",
-        "cpu-qwen3",
-        pytest.param("cuda-llama", marks=pytest.mark.gpu),
-        pytest.param("cuda-qwen3", marks=pytest.mark.gpu),
-        pytest.param("cuda-8b", marks=pytest.mark.gpu),
-    ],
-)
-def options(request, tmp_path_factory):
+IN_FULL = "cpu-llama", "cpu-gemma2", "cuda-gemma2", "cuda-8b"
+
+
+def pytest_generate_tests(metafunc):
+    """Every model meets the disturbances all at once, and some also meet each in turn."""
+    names = [f"{device}-{family}" for device in ("cpu", "cuda") for family in families.ALL]
+    names += ["cuda-8b", "portable-8b"]
+    everything = metafunc.config.getoption("every_family")
+    if not everything and metafunc.function is not test_under_all_disturbances_at_once:
+        names = IN_FULL
+    cases = [pytest.param(n, marks=() if "cpu" in n else pytest.mark.gpu) for n in names]
+    metafunc.parametrize("options", cases, indirect=True, scope="module")
+
+
+@pytest.fixture(scope="module")
+def options(request, tiny_of, tmp_path_factory):
     device, model = request.param.split("-")
     shared = {"device": device, "kv_cache_tokens": 32768, "max_num_batched_tokens": 2048}
+    if device == "portable":
+        shared |= {"device": "cuda", "portable": True}
     if model != "8b":
-        return {"model": str(request.getfixturevalue(f"tiny_{model}")), **shared}
+        return {"model": str(tiny_of(model)), **shared}
     folder = tmp_path_factory.mktemp("llama-8b-layer")
     (folder / "config.json").write_text(json.dumps(LLAMA_8B_LAYER))
     write_wide_tokenizer(folder, LLAMA_8B_LAYER["vocab_size"])
@@ -87,6 +95,19 @@ def start(options, quiet):
     yield start
     for llm in started:
         llm.close()
+
+
+def test_under_all_disturbances_at_once(start, quiet, expected):
+    assert among(quiet, probes(), crowd(0, 60)) == expected
+    capacity = {"kv_cache_tokens": TINY_LENGTH, "max_num_batched_tokens": 47, "max_num_seqs": 12}
+    llm = start(**capacity, spec_method="ngram", enforce_eager=True, threads=1)
+    llm.engine.overlap, steps, copies = True, record_steps(llm), record_copies(llm)
+    assert among(llm, probes(), crowd(1, 20, max_tokens=70)) == expected
+    cold, warm = (generate(llm, probes()[4:5])[0] for _ in range(2))
+    assert [promised(cold), promised(warm)] == expected[4:5] * 2
+    stats = llm.engine.stats
+    assert max(steps) == 47 and warm.usage.cached_tokens == 448 and copies
+    assert stats.preemptions and 0 < stats.accepted_guesses < stats.guesses
 
 
 def test_under_load(quiet, expected):

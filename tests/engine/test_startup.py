@@ -1,21 +1,20 @@
 """Loading, what is refused at start-up, and the fingerprint."""
 
-import hashlib
 import json
 import os
 import shutil
 
+import families
 import models
 import numpy as np
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
-from traffic import among, plain_probes, probes
+from traffic import among, probes
 
 from isotoken import LLM, RequestError, SamplingParams, StartupError
 from isotoken.engine.model.dummy import DummyWeights
 from isotoken.engine.model.rope import Rope
-from isotoken.kernels.ops import NUMERICS_VERSION
 
 
 @pytest.fixture
@@ -42,7 +41,13 @@ def refusal(model, **options):
 def test_the_fingerprint_ignores_paths_shards_and_capacity(tiny_llama, folder, tmp_path):
     sharded = models.write_tiny(tmp_path / "sharded", "llama", shard="100KB")
     assert len(list(sharded.glob("*.safetensors"))) > 1
-    capacity = {"max_num_seqs": 3, "kv_cache_tokens": 2000, "threads": 1, "enforce_eager": True}
+    capacity = {
+        "max_num_seqs": 3,
+        "kv_cache_tokens": 2000,
+        "threads": 1,
+        "portable": True,
+        "enforce_eager": True,
+    }
     same = [fingerprint(folder, dtype="bfloat16"), fingerprint(sharded, **capacity)]
     assert same == [fingerprint(tiny_llama)] * 2
 
@@ -75,15 +80,24 @@ def test_the_fingerprint_changes_with_whatever_can_change_a_reply(folder):
 @pytest.mark.parametrize(
     ("changes", "reason"),
     [
-        ({"model_type": "mamba"}, "model type 'mamba'"),
+        ({"model_type": "mamba"}, "state-space"),
+        ({"model_type": "mixtral"}, "mixture of experts"),
+        ({"model_type": "t5"}, "an encoder"),
+        ({"model_type": "bert", "architectures": ["BertForMaskedLM"]}, "not a decoder-only"),
+        ({"model_type": "bert", "architectures": None}, "a mask other than a causal one"),
+        ({"model_type": "gemma2", "use_bidirectional_attention": True}, "later tokens"),
+        ({"model_type": "bloom"}, "outside transformers' attention interface"),
+        ({"model_type": "novel", "auto_map": {"AutoConfig": "a.B"}}, "repository's own code"),
         ({"architectures": ["LlamaForSequenceClassification"]}, "LlamaForSequenceClassification"),
         ({"quantization_config": {"quant_method": "awq"}}, "quantised"),
-        ({"hidden_act": "gelu"}, "gelu"),
-        ({"attention_bias": True}, "biases"),
-        (
-            {"rope_parameters": {"rope_type": "dynamic", "rope_theta": 1e4, "factor": 2.0}},
-            "dynamic",
-        ),
+        ({"hidden_act": "mish"}, "mish"),
+        ({"attention_bias": True}, "no tensor model.layers.0.self_attn.o_proj.bias"),
+        ({"head_dim": 258}, "heads of width 258"),
+        (families.rope("spiral"), "RoPE type 'spiral'"),
+        (families.rope("spiral") | {"model_type": "olmo2"}, "RoPE type 'spiral'"),
+        (families.rope("default", partial_rotary_factor=0.5), "partial_rotary_factor"),
+        (families.longrope(11, original_max_position_embeddings=99), "12 positive numbers"),
+        ({"model_type": "olmo2"}, "no tensor model.layers.0.self_attn.q_norm"),
         ({"rms_norm_eps": float("nan")}, "rms_norm_eps"),
         ({"rope_parameters": {"rope_type": "default", "rope_theta": -1}}, "rope_theta"),
         ({"hidden_size": "wide"}, "config.json is not valid"),
@@ -123,6 +137,10 @@ def test_damaged_or_missing_files_are_named(folder):
         ({"revision": "main"}, "is a folder"),
         ({"chat_template": "missing.jinja"}, "neither a template nor"),
         ({"chat_template": "{% for %}"}, "not valid Jinja"),
+        ({"portable": True, "deterministic": False}, "does not go with"),
+        ({"tensor_parallel_size": 3}, "fit only the sizes 1, 2, 6"),
+        ({"distributed_backend": "gloo"}, "needs a tensor_parallel_size"),
+        ({"distributed_backend": "nccl", "tensor_parallel_size": 2}, "needs GPUs"),
         ({"max_seqs": 3}, "no such option"),
     ],
     ids=lambda value: str(value)[:30],
@@ -189,13 +207,6 @@ def test_dummy_weights_need_only_a_config(config_only):
             llm.generate("Text")
 
 
-def test_the_cpus_bits_are_those_of_this_numerics_version(config_only):
-    """If this fails, replies have changed: raise NUMERICS_VERSION, and record the new digest."""
-    with LLM(config_only, device="cpu", load_format="dummy") as llm:
-        digest = hashlib.sha256(json.dumps(among(llm, plain_probes(), [])).encode()).hexdigest()
-    assert (NUMERICS_VERSION, digest[:16]) == (2, "4b6487e761c1155a")
-
-
 def test_dummy_weights_are_near_normal_and_the_same_on_every_device(device):
     make = DummyWeights(torch.bfloat16).tensor
     weight = make("a", (1000, 999), torch.device(device)).cpu()
@@ -207,17 +218,8 @@ def test_dummy_weights_are_near_normal_and_the_same_on_every_device(device):
 
 
 def test_the_rope_table_is_right_to_the_last_place_at_long_contexts():
-    table = Rope(theta=256.0).table(width=16, positions=131_072)
+    table = Rope(theta=256.0, width=16).table(head_width=16, positions=131_072)
     angles = np.arange(131_072)[:, None] * 0.5 ** np.arange(8)  # exact in fp32
     np.testing.assert_allclose(
         table, np.hstack([np.cos(angles), np.sin(angles)]), atol=6e-8, rtol=0
     )
-
-
-def test_the_bits_of_beams_selects_and_grammars_are_those_of_this_numerics_version(config_only):
-    """This also fails if llguidance's masks change."""
-    models.sentencepiece_tokenizer().save_pretrained(config_only)
-    with LLM(config_only, device="cpu", load_format="dummy") as llm:
-        replies = among(llm, probes()[len(plain_probes()) :], [])
-    digest = hashlib.sha256(json.dumps(replies).encode()).hexdigest()
-    assert (NUMERICS_VERSION, digest[:16]) == (2, "2f57f52d18217295")

@@ -7,7 +7,7 @@ import torch
 from harness import ops_for, rows_of
 
 from isotoken import StartupError
-from isotoken.kernels.ops import Heads, capture_graph
+from isotoken.kernels.ops import Heads, Matrix, capture_graph
 
 pytest.importorskip("triton")
 from isotoken.kernels.gpu import attention, check, matmul
@@ -17,22 +17,23 @@ def reference_product(device, dtype):
     if device == "cuda":
         return matmul.reference(dtype)
     ops = ops_for("cpu")
-    return lambda x, weight: ops.linear(x.float(), ops.pack(weight.contiguous())).to(dtype)
+    return lambda x, weight: ops.linear(x.float(), ops.pack(weight.data.contiguous())).to(dtype)
 
 
 def split_k(x, weight):
     """Two fp32 sums, added and then rounded: right, but in another order."""
     half = x.shape[1] // 2
-    x, weight = x.float(), weight.float()
+    x, weight = x.float(), weight.data.float()
     return x[:, :half] @ weight[:, :half].T + x[:, half:] @ weight[:, half:].T
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
 @pytest.mark.parametrize("inputs", [64, 101, 4096])
 def test_a_planted_split_k_product_is_refused(device, dtype, inputs):
-    reference, like = reference_product(device, dtype), torch.empty(48, inputs).to(device, dtype)
+    reference = reference_product(device, dtype)
+    like = Matrix(torch.empty(48, inputs).to(device, dtype), 48, inputs)
     candidates = [lambda x, weight: split_k(x, weight).to(dtype), reference]
-    results = check.admitted_products(like, [16, 32], reference, lambda size: candidates)
+    results = check.admitted_products(like, dtype, [16, 32], reference, lambda size: candidates)
     assert [(len(x), admitted) for x, admitted in results] == [(16, [reference]), (32, [reference])]
 
 
@@ -42,10 +43,12 @@ def test_start_up_is_refused_when_no_product_matches(device):
     def reference(x, weight):  # which itself changes with the number of rows
         return split_k(x, weight).bfloat16() if len(x) == 16 else exact(x, weight)
 
-    like = torch.empty(48, 256, dtype=torch.bfloat16, device=device)
+    like = Matrix(torch.empty(48, 256, dtype=torch.bfloat16, device=device), 48, 256)
     candidates = [lambda x, weight: split_k(x, weight).bfloat16()]
     with pytest.raises(StartupError, match="--no-deterministic"):
-        list(check.admitted_products(like, [16], reference, lambda size: candidates))
+        list(
+            check.admitted_products(like, torch.bfloat16, [16], reference, lambda size: candidates)
+        )
 
 
 @pytest.mark.parametrize("inputs", [64, 101])
@@ -73,11 +76,11 @@ def test_attention_that_sums_in_another_order_is_refused():
     class Shuffled(attention.Attention):
         """Walks the columns of queries and keys backwards, which is the same sum reordered."""
 
-        def __call__(self, qkv, cache, batch):
+        def __call__(self, qkv, cache, batch, scoring):
             ops, width = ops_for("cuda"), self.heads.width
             flipped = rows_of(ops, qkv.unflatten(1, (-1, width)).flip(2).flatten(1))
             cache = type(cache)(rows_of(ops, cache.keys.flip(1)), cache.values)
-            return super().__call__(flipped, cache, batch)
+            return super().__call__(flipped, cache, batch, scoring)
 
     heads, like = Heads(8, 2, 128), torch.empty(1, dtype=torch.bfloat16, device="cuda")
     reference = attention.reference(heads, like.dtype)

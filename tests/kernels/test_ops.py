@@ -6,8 +6,10 @@ from fractions import Fraction
 import numpy as np
 import pytest
 import torch
-from harness import noise, ops_for, rows_of, same_bits
-from kernel_checks import AttentionCase, assert_close, check_norm_and_gate, check_product
+from harness import SOME_HEADS, noise, ops_for, rows_of, same_bits
+from kernel_checks import AttentionCase, assert_close, check_finishes, check_norms, check_product
+
+from isotoken.kernels.ops import NO_WINDOW, Heads
 
 
 @pytest.fixture(params=[torch.bfloat16, torch.float16, torch.float32], ids=str)
@@ -44,12 +46,17 @@ def test_a_cpu_product_is_one_chain_of_fused_multiply_adds():
         assert actual[row, column].item() == total
 
 
-def test_norm_and_gate_are_right(ops, dtype):
-    check_norm_and_gate(ops, dtype)
+def test_norms_biases_activations_gates_and_caps_are_right(ops, dtype):
+    assert len([*check_norms(ops, dtype), *check_finishes(ops, dtype)]) == 5
 
 
-def test_attention_is_right_and_the_same_for_every_chunking(ops, dtype):
-    case = AttentionCase(ops, dtype)
+@pytest.mark.parametrize(
+    ("heads", "window"), [(SOME_HEADS, NO_WINDOW), (SOME_HEADS, 1), (Heads(4, 2, 64, cap=4.0), 70)]
+)
+def test_attention_is_right_and_the_same_for_every_chunking(device, dtype, heads, window):
+    ops = ops_for(device, dtype, heads)
+    ops.choose_kernels([], done=lambda: None)
+    case = AttentionCase(ops, dtype, heads=heads, window=window)
     whole = case.run([(0, 600)])
     assert_close(whole, case.expected())
     for chunk in 1, 2, 5, 63, 64, 65, 511:

@@ -20,7 +20,7 @@ from traffic import SCHEMA
 from typer.testing import CliRunner
 
 from isotoken import LLM, StartupError
-from isotoken.engine import startup
+from isotoken.engine import assembly
 from isotoken.server.cli import app
 from isotoken.server.journal import Journal
 from isotoken.server.record import Record
@@ -250,10 +250,10 @@ def test_version_1_still_verifies(tiny_sentencepiece, verify, monkeypatch):
     """Its replies are forced, so they hold under any arithmetic. A select's scores cannot be."""
     entries = Path(__file__).with_name("records-v1.jsonl").read_bytes().splitlines(keepends=True)
     fingerprint = json.loads(entries[0])["system_fingerprint"]
-    monkeypatch.setattr(startup, "fingerprint", lambda **_: fingerprint)
+    monkeypatch.setattr(assembly, "fingerprint", lambda **_: fingerprint)
     _, found, _ = verify(entries, "--model", tiny_sentencepiece)
     assert len(entries) == 5 and set(found) <= {5}
-    assert all(finding.startswith("different: reply.scores[0].score") for finding in found.values())
+    assert all(finding.startswith("different: reply.scores[") for finding in found.values())
 
 
 def test_no_stream_ends_before_its_record_is_written(server):

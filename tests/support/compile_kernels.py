@@ -12,7 +12,7 @@ from triton.backends.compiler import GPUTarget
 from triton.runtime.jit import JITFunction
 
 from isotoken.kernels.gpu import attention, matmul
-from isotoken.kernels.ops import HeadNorms, Heads
+from isotoken.kernels.ops import Finish, HeadNorms, Heads, Norm, Scoring
 
 
 class AbsentGpu:
@@ -37,26 +37,32 @@ def compile_only(kernel, grid):
     return launch
 
 
-def launch_everything(heads=Heads(query=6, kv=2, width=72), dtype=torch.bfloat16):  # noqa: B008
-    ops = ops_for("triton", dtype, heads)
-    x, gain = ops.new_rows(16, 100), torch.ones(100, dtype=dtype)
-    weight = ops.pack(torch.zeros(250, 100, dtype=dtype))
-    tiles = [tile for tile in matmul.candidates(dtype, 64, True) if isinstance(tile, matmul.Tile)]
-    for tile in tiles[0], tiles[-1]:
-        tile(x, weight.data)
-    ops.norm(x, ops.norm(x, None, gain, 1e-5), gain, 1e-5)
-    ops.linear(x, ops.pack(weight.data, gated=True))
+def launch_layers(mode, heads, finish, centred):
+    ops = ops_for("triton", torch.bfloat16, heads, mode)
+    x, gain = ops.new_rows(16, 112), torch.ones(250, dtype=torch.bfloat16)
+    bias = gain if centred else None
+    weight = ops.pack(torch.zeros(250, 112, dtype=gain.dtype), bias, finish)
+    for rows in 1 if mode == "portable" else 16, 256:
+        matmul.candidates(weight, ops.dtype, rows)[0](x, weight)
+    ops.linear(x, weight)
+    ops.norm(x, x if centred else None, Norm(gain, 1e-5, bias, centred))
+    ops.activated(x, finish.activation or "gelu")
     qkv, cache = ops.new_rows(16, 10 * heads.width), ops.new_cache(1, 2).layer(0)
-    ops.copy_block(ops.new_cache(1, 2), 0, 1)
-    choice = attention.candidates(heads, dtype)[0]
+    choice = attention.candidates(heads, ops.dtype)[0]
     ops.tiling = choice.tiling
     batch, norms = batch_of(ops, [(0, 16)], [1]), HeadNorms(gain, gain, 1e-6)
-    ops.rope_and_cache(qkv, torch.zeros(64, heads.width), norms, cache, batch)
-    choice(qkv, cache, batch)
-    wide = ops_for("triton", dtype, Heads(query=6, kv=2, width=128))
-    attention.candidates(wide._heads, dtype)[0](
-        ops.new_rows(16, 1280), wide.new_cache(1, 2).layer(0), batch
+    ops.rope_and_cache(qkv, None if centred else torch.zeros(64, heads.width), norms, cache, batch)
+    choice(qkv, cache, batch, Scoring(0.1))
+    return ops, weight, batch
+
+
+def launch_everything(dtype=torch.bfloat16):
+    launch_layers("portable", Heads(6, 2, 24, cap=3.0), Finish("gelu_tanh", gated=True), True)
+    launch_layers("deterministic", Heads(6, 2, 128, cap=50.0), Finish(cap=30.0), True)
+    ops, weight, batch = launch_layers(
+        "deterministic", Heads(6, 2, 72), Finish("silu", True), False
     )
+    ops.copy_block(ops.new_cache(1, 2), 0, 1)
     bench = Bench(ops, 50257)
     ops.embed(weight, ops.exchange_tokens(bench.sampler.history, batch))
     for top_k in 0, 5:

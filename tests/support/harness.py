@@ -14,19 +14,19 @@ def ints(values):
     return np.array(values, np.int32)
 
 
-def ops_for(device, dtype=None, heads=SOME_HEADS):
+def ops_for(device, dtype=None, heads=SOME_HEADS, mode="deterministic"):
     """The device "triton" is the GPU backend on host tensors: for the interpreter or compiler."""
     if device == "cpu":
         return open_ops(torch.device("cpu"), torch.float32, heads)
     if device == "cuda":
-        return open_ops(torch.device("cuda", 0), dtype or torch.bfloat16, heads)
+        return open_ops(torch.device("cuda", 0), dtype or torch.bfloat16, heads, mode)
     from isotoken.kernels.gpu.backend import GpuOps
 
     class HostTritonOps(GpuOps):
         def upload(self, source, target):
             target.copy_(source)
 
-    return HostTritonOps(torch.device("cpu"), dtype or torch.float32, heads, deterministic=True)
+    return HostTritonOps(torch.device("cpu"), dtype or torch.float32, heads, mode)
 
 
 def noise(seed, *shape):

@@ -1,29 +1,35 @@
 """Run the Triton kernels under TRITON_INTERPRET=1: `python interpret_kernels.py CHECK`."""
 
 import sys
+from dataclasses import replace
 
 import numpy as np
 import torch
-from harness import SOME_HEADS, ops_for
-from kernel_checks import AttentionCase, assert_close, check_norm_and_gate, check_product
+from harness import SOME_HEADS, ops_for, same_bits
+from kernel_checks import AttentionCase, assert_close, check_finishes, check_norms, check_product
 from sampler_cases import everything_read
 
 from isotoken.kernels.gpu import attention
+from isotoken.kernels.ops import NO_WINDOW
 
 
 def layers():
-    ops = ops_for("triton")
-    assert len(list(check_product(ops, torch.float32))) == 3
-    check_norm_and_gate(ops, torch.float32)
+    for dtype in torch.float32, torch.float16:
+        ops = ops_for("triton", dtype)
+        assert len(list(check_product(ops, dtype))) == 3
+        for check in check_norms, check_finishes:
+            pairs = zip(check(ops, dtype), check(ops_for("cpu"), dtype), strict=True)
+            assert {same_bits(*pair) for pair in pairs} == {dtype == torch.float32}, check
 
 
 def paged_attention():
-    ops = ops_for("triton")
-    ops._attention = attention.Attention(SOME_HEADS, *[attention.Tile(n, 4, 2) for n in (256, 16)])
-    ops.tiling = ops._attention.tiling
-    case = AttentionCase(ops, torch.float32, length=530)
-    spans = [(0, 509), (509, 5), (514, 15), (529, 1)]  # whole and split, across a segment's border
-    assert_close(case.run(spans, padding=3), case.expected())
+    for dtype, cap, window in (torch.float32, 2.0, 15), (torch.float16, None, NO_WINDOW):
+        ops = ops_for("triton", dtype, heads := replace(SOME_HEADS, cap=cap))
+        ops._attention = attention.Attention(heads, *[attention.Tile(n, 4, 2) for n in (256, 16)])
+        ops.tiling = ops._attention.tiling
+        case = AttentionCase(ops, dtype, 530, heads, window)
+        spans = [(0, 509), (509, 5), (514, 15), (529, 1)]  # whole and split, across a segment's end
+        assert_close(case.run(spans, padding=3), case.expected())
 
 
 def sampler():

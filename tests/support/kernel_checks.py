@@ -3,10 +3,13 @@
 The same checks run on the CPU, on a GPU and under Triton's interpreter.
 """
 
+from functools import partial
+
 import torch
 from harness import SOME_HEADS, batch_of, noise, rows_of, same_bits
+from torch.nn import functional
 
-from isotoken.kernels.ops import HeadNorms
+from isotoken.kernels.ops import NO_WINDOW, Finish, HeadNorms, Norm, Scoring
 
 TABLE = [7, 3, 9, 1, 12, 5, 2, 11, 4, 10]  # ten blocks, so two segments
 
@@ -31,22 +34,45 @@ def check_product(ops, dtype):
         yield x, packed, whole
 
 
-def check_norm_and_gate(ops, dtype):
-    residual, update = rows_of(ops, noise(1, 9, 1100)), rows_of(ops, noise(2, 9, 1100))
-    gain, total = ops.pack_vector(noise(3, 1100).to(dtype)), exact(residual) + exact(update)
-    normed = ops.norm(residual, update, gain, 0.5)
-    assert_close(residual, total)
-    assert_close(normed, total / (total.square().mean(1, keepdim=True) + 0.5).sqrt() * exact(gain))
-    assert same_bits(ops.norm(rows_of(ops, residual[4:5]), None, gain, 0.5), normed[4:5])
-    x, weight = rows_of(ops, noise(4, 9, 40)), noise(5, 2 * 1031, 40).to(dtype)
-    gates, values = exact(ops.linear(x, ops.pack(weight))).chunk(2, dim=1)
-    gated = ops.linear(x, ops.pack(weight, gated=True))
-    assert_close(gated, torch.nn.functional.silu(gates) * values)
+def check_norms(ops, dtype):
+    gain, bias = (ops.pack_vector(noise(seed, 1100).to(dtype)) for seed in (3, 4))
+    for norm in Norm(gain, 0.5), Norm(gain, 0.5, bias, centred=True):
+        residual, update = rows_of(ops, noise(1, 9, 1100)), rows_of(ops, noise(2, 9, 1100) + 1)
+        total, normed = exact(residual) + exact(update), ops.norm(residual, update, norm)
+        assert_close(residual, total)
+        if norm.centred:
+            assert_close(
+                normed, functional.layer_norm(total, [1100], exact(gain), exact(bias), 0.5)
+            )
+        else:
+            assert_close(normed, functional.rms_norm(total, [1100], exact(gain), 0.5))
+        assert same_bits(ops.norm(rows_of(ops, residual[4:5]), None, norm), normed[4:5])
+        yield normed
+
+
+FORMULAS = {
+    "silu": functional.silu,
+    "gelu": functional.gelu,
+    "gelu_tanh": partial(functional.gelu, approximate="tanh"),
+}
+
+
+def check_finishes(ops, dtype):
+    x, weight = rows_of(ops, noise(4, 9, 40) / 2), noise(5, 2 * 131, 40).to(dtype)
+    bias = noise(6, len(weight)).to(dtype)
+    biased = exact(ops.linear(x, ops.pack(weight))) + exact(bias)
+    assert_close(ops.linear(x, ops.pack(weight, bias, Finish(cap=3.0))), 3 * (biased / 3).tanh())
+    (gates, values), wide = biased.chunk(2, dim=1), rows_of(ops, 4 * noise(7, 3, 2100))
+    for name, formula in FORMULAS.items():
+        gated = ops.linear(x, ops.pack(weight, bias, Finish(name, gated=True)))
+        assert_close(gated, formula(gates) * values)
+        assert_close(alone := ops.activated(wide, name), formula(exact(wide)))
+        yield alone
 
 
 class AttentionCase:
-    def __init__(self, ops, dtype, length=600, heads=SOME_HEADS):
-        self.ops, self.heads = ops, heads
+    def __init__(self, ops, dtype, length=600, heads=SOME_HEADS, window=NO_WINDOW):
+        self.ops, self.heads, self.scoring = ops, heads, Scoring(0.17, window)
         self.qkv = rows_of(ops, noise(1, length, (heads.query + 2 * heads.kv) * heads.width))
         turns = noise(2, length, heads.width // 2)
         self.angles = torch.cat([turns.cos(), turns.sin()], dim=1).to(ops.device)
@@ -59,7 +85,7 @@ class AttentionCase:
         qkv = rows_of(self.ops, (self.qkv if source is None else source)[rows + [0] * padding])
         batch = batch_of(self.ops, spans, TABLE, len(qkv))
         self.ops.rope_and_cache(qkv, self.angles, self.norms, self.cache, batch)
-        return self.ops.attend(qkv, self.cache, batch)[: len(rows)]
+        return self.ops.attend(qkv, self.cache, batch, self.scoring)[: len(rows)]
 
     def expected(self):
         heads, (cos, sin) = self.heads, exact(self.angles)[:, None].chunk(2, dim=2)
@@ -71,11 +97,10 @@ class AttentionCase:
 
         split = exact(self.qkv).unflatten(1, (-1, heads.width))
         q, k, v = split.split([heads.query, heads.kv, heads.kv], dim=1)
-        out = torch.nn.functional.scaled_dot_product_attention(
-            turned(q, self.norms.query),
-            turned(k, self.norms.key),
-            v.transpose(0, 1),
-            is_causal=True,
-            enable_gqa=True,
-        )
-        return out.transpose(0, 1).flatten(1)
+        k, v = (x.repeat_interleave(heads.group, dim=1) for x in (k, v))
+        scores = turned(q, self.norms.query) @ turned(k, self.norms.key).mT * self.scoring.scale
+        if heads.cap:
+            scores = heads.cap * (scores / heads.cap).tanh()
+        distance = torch.arange(len(q))[:, None] - torch.arange(len(q))
+        scores.masked_fill_((distance < 0) | (distance >= self.scoring.window), -torch.inf)
+        return (scores.softmax(2) @ v.transpose(0, 1)).transpose(0, 1).flatten(1)

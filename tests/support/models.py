@@ -4,17 +4,24 @@
 ISOTOKEN_TEST_CUT_MODEL at a copy of that folder.
 """
 
+import copy
 import itertools
 import json
 import random
 import shutil
 import string
 import sys
+import zlib
 
+import families
+import numpy as np
 import torch
+from safetensors.torch import load_file, save_file
 from tokenizers import Tokenizer, decoders, normalizers, pre_tokenizers, processors, trainers
 from tokenizers.models import BPE
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, PreTrainedTokenizerFast
+
+from isotoken import LLM, SamplingParams
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 CUT_LAYERS, CUT_VOCABULARY = 4, 8192
@@ -25,26 +32,6 @@ PROSE = (
     "three spoons of tea into it, and set out the cups. Outside, a boat moved slowly up the river "
     "towards the old stone bridge, where two children were waiting to wave at it. "
 )
-
-# No width is a multiple of a tile, and the heads come in groups of three and of two.
-_TINY = {
-    "llama": {
-        "hidden_size": 102,
-        "intermediate_size": 170,
-        "num_attention_heads": 6,
-        "num_key_value_heads": 2,
-        "head_dim": 24,
-        "tie_word_embeddings": False,
-    },
-    "qwen3": {
-        "hidden_size": 72,
-        "intermediate_size": 131,
-        "num_attention_heads": 4,
-        "num_key_value_heads": 2,
-        "head_dim": 40,
-        "tie_word_embeddings": True,
-    },
-}
 
 
 def byte_level_tokenizer():
@@ -75,7 +62,9 @@ def write_draft(model, folder):
     """A model that often agrees with `model`, and often not: the same, with another RoPE."""
     shutil.copytree(model, folder, dirs_exist_ok=True)
     config = json.loads((folder / "config.json").read_text())
-    config["rope_parameters"] = {"rope_type": "default", "rope_theta": 13000.0}
+    rope = config.get("rope_parameters", {})
+    rope.get("full_attention", rope)["rope_theta"] = 13000.0
+    config["scale_attn_by_inverse_layer_idx"] = True  # for GPT-2, which has no RoPE
     (folder / "config.json").write_text(json.dumps(config))
     return str(folder)
 
@@ -111,14 +100,34 @@ def sentencepiece_tokenizer():
 def write_tiny(folder, family, dtype=torch.bfloat16, shard="1GB", **changes):
     """Two layers, with weights large enough that every feature shows in the logprobs."""
     shared = {"num_hidden_layers": 2, "vocab_size": 333, "max_position_embeddings": TINY_LENGTH}
-    tokens = {"bos_token_id": 1, "eos_token_id": 2}
-    config = AutoConfig.for_model(family, **{**shared, **tokens, **_TINY[family], **changes})
-    model, generator = AutoModelForCausalLM.from_config(config), torch.Generator().manual_seed(0)
-    for weight in model.parameters():
-        mean, deviation = (1, 0.3) if weight.dim() == 1 else (0, 1.5 / weight.shape[1] ** 0.5)
+    tokens = {"bos_token_id": 1, "eos_token_id": 2, "pad_token_id": 0}
+    own = copy.deepcopy(families.ALL.get(family, {}) | changes)
+    config = AutoConfig.for_model(family, **shared | tokens | own)
+    return write_random(folder, AutoModelForCausalLM.from_config(config), dtype, shard)
+
+
+def write_random(folder, model, dtype=torch.bfloat16, shard="1GB"):
+    generator = torch.Generator().manual_seed(0)
+    for name, weight in model.named_parameters():
+        mean = int(
+            weight.dim() == 1 and "bias" not in name and "gemma" not in model.config.model_type
+        )
+        deviation = 0.3 if weight.dim() == 1 else 1.5 / weight.shape[1] ** 0.5
         weight.data.normal_(mean, deviation, generator=generator)
     model.to(dtype).save_pretrained(folder, max_shard_size=shard)
     byte_level_tokenizer().save_pretrained(folder)
+    return folder
+
+
+def write_everywhere_alike(folder, family):
+    """Like `write_tiny`, but with weights that no library's version can change."""
+    weights = load_file(file := write_tiny(folder, family) / "model.safetensors")
+    for name, weight in weights.items():
+        steps = np.random.RandomState(zlib.crc32(name.encode())).randint(-99, 100, weight.shape)
+        is_gain = weight.dim() == 1 and "bias" not in name and "gemma" not in family
+        weights[name] = torch.from_numpy(steps / 256 + is_gain).bfloat16()
+    save_file(weights, folder / "exact")
+    (folder / "exact").replace(file)
     return folder
 
 
@@ -138,12 +147,29 @@ def random_tokens(seed, count, vocabulary=330):
     return [draw.randrange(3, vocabulary) for _ in range(count)]
 
 
-def reference_logprobs(model, tokens, dtype=torch.float32, device="cpu"):
-    """transformers' log-softmax after each token."""
-    loaded = AutoModelForCausalLM.from_pretrained(model, dtype=dtype, use_kernels=False).to(device)
+def reference_logprobs(model, tokens, dtype=torch.float32, device="cpu", attention="eager"):
+    """transformers' log-softmax after each token. Its other attentions leave out a soft cap."""
+    options = {"dtype": dtype, "use_kernels": False, "attn_implementation": attention}
+    loaded = AutoModelForCausalLM.from_pretrained(model, **options).to(device)
     with torch.no_grad():
         logits = loaded(torch.tensor([tokens], device=device)).logits[0]
     return logits.double().log_softmax(-1).cpu()
+
+
+def errors(llm, tokens, reference):
+    """Our logprobs less the reference's, for each next token and the top 20 beside it."""
+    [result] = llm.generate([tokens], SamplingParams(echo=True, logprobs=20, max_tokens=0))
+    tops = result.prompt_top_logprobs[1:]
+    ids = torch.tensor([[token, *top] for token, top in zip(tokens[1:], tops, strict=True)])
+    pairs = zip(result.prompt_logprobs[1:], tops, strict=True)
+    ours = torch.tensor([[logprob, *top.values()] for logprob, top in pairs], dtype=torch.float64)
+    return ours - reference[:-1].gather(1, ids), ids
+
+
+def largest_error(model, tokens, reference=None, **options):
+    reference = reference_logprobs(model, tokens) if reference is None else reference
+    with LLM(model, **{"device": "cpu"} | options) as llm:
+        return errors(llm, tokens, reference)[0].abs().max().item()
 
 
 if __name__ == "__main__":

@@ -1,0 +1,1 @@
+"""The transformers route: its modelling code, run over our attention, cache and kernels."""

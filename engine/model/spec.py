@@ -1,0 +1,61 @@
+"""What a family's description tells the decoder. The defaults are Llama's."""
+
+from dataclasses import dataclass
+
+from ...kernels.ops import Activation, Heads, Scoring
+from .rope import Rope
+
+
+@dataclass(frozen=True)
+class Names:
+    """Of a checkpoint's modules. Those from `attention_norm` on are inside a layer."""
+
+    body: str = "model"
+    embedding: str = "embed_tokens"
+    positions: str | None = None  # a learned embedding of each position
+    final_norm: str = "norm"
+    layers: str = "layers"
+    attention_norm: str = "input_layernorm"
+    qkv: tuple[str, ...] = ("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj")  # or fused
+    head_norms: tuple[str, str] | None = None  # of each query and key head, before RoPE
+    attention_out: str = "self_attn.o_proj"
+    after_attention: str | None = None  # a norm of its result, before the residual takes it
+    mlp_norm: str = "post_attention_layernorm"
+    mlp_in: tuple[str, ...] = ("mlp.gate_proj", "mlp.up_proj")  # or fused
+    mlp_out: str = "mlp.down_proj"
+    after_mlp: str | None = None
+
+
+@dataclass(frozen=True)
+class LayerSpec:
+    scoring: Scoring
+    rope: Rope | None
+
+
+@dataclass(frozen=True)
+class ModelSpec:
+    layers: tuple[LayerSpec, ...]
+    width: int
+    mlp_width: int
+    heads: Heads
+    vocabulary: int
+    max_positions: int
+    tied_embeddings: bool
+    norm_eps: float
+    activation: Activation
+    names: Names = Names()
+    gated: bool = True
+    layer_norms: bool = False  # centred and with a bias, rather than RMS norms
+    gain_offset: float = 0.0  # added to each norm's stored gain
+    qkv_bias: bool = False
+    attention_out_bias: bool = False
+    mlp_bias: bool = False
+    transposed: bool = False  # a layer's weights are stored as [inputs, outputs]
+    embedding_scale: float = 1.0
+    logit_cap: float | None = None
+
+    @property
+    def longest(self) -> int:
+        """The most that `max_model_len` may be. Some RoPE scalings reach past `max_positions`."""
+        reaches = [layer.rope.reach if layer.rope else 0 for layer in self.layers]
+        return max(self.max_positions, min(reaches))
