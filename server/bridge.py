@@ -4,6 +4,7 @@ Updates are queued without waiting for the client, so a slow reader stalls nobod
 """
 
 import asyncio
+from abc import ABC, abstractmethod
 from collections.abc import AsyncIterator, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
@@ -26,20 +27,24 @@ class _Open:
     stopwatch: Stopwatch
 
 
-class Bridge:
-    def __init__(self, streams: Streams, metrics: Metrics, capacity: int) -> None:
-        """`capacity` is how many sequences may be running or queued before requests get a 429."""
-        self._reader, self._writer = streams
+class Admission(ABC):
+    """What the routes see of an engine, whether it is a process or a cluster's replicas."""
+
+    def __init__(self, metrics: Metrics, capacity: int) -> None:
+        self.capacity = capacity  # sequences that may run or wait before requests get a 429
+        self.closed: str | None = None  # the reason, once no request is taken any more
         self._metrics = metrics
-        self._capacity = capacity
         self._open: dict[int, _Open] = {}
         self._sequences = 0
-        self.closed: str | None = None  # the reason, once no request is taken any more
+
+    def check_health(self) -> None:
+        if self.closed is not None:
+            raise ApiError(503, self.closed)
 
     def check_room(self) -> None:
         if self.closed is not None:
             raise ApiError(503, self.closed)
-        if self._sequences >= self._capacity:
+        if self._sequences >= self.capacity:
             self._metrics.refused.inc()
             message = "the queue is full; try again shortly"
             raise ApiError(429, message, code="queue_full", headers={"Retry-After": "1"})
@@ -53,15 +58,42 @@ class Bridge:
             self._open[request.id] = _Open(request, inbox, Stopwatch(arrived))
             self._sequences += request.sequences
         try:
-            self._writer.write(channel.frame(channel.Submit(requests)))
+            self._start(requests)
             yield _updates(inbox, len(requests))
         finally:
-            unfinished = [request.id for request in requests if request.id in self._open]
-            for request_id in unfinished:
-                self._forget(request_id)
-                self._metrics.aborted.inc()
-            if unfinished and not self._writer.is_closing():
-                self._writer.write(channel.frame(channel.Abort(unfinished)))
+            if unfinished := [request.id for request in requests if request.id in self._open]:
+                for request_id in unfinished:
+                    self._forget(request_id)
+                self._abort(unfinished)
+
+    def close(self, reason: str) -> None:
+        """Fail every open request now, and any that come later."""
+        self.closed = reason
+        for inbox in {entry.inbox for entry in self._open.values()}:
+            inbox.put_nowait(ApiError(503, reason))
+
+    @abstractmethod
+    def _start(self, requests: list[Request]) -> None:
+        """Have each request's updates passed to `_deliver`."""
+
+    @abstractmethod
+    def _abort(self, request_ids: list[int]) -> None: ...
+
+    def _deliver(self, update: Update) -> None:
+        self._open[update.request_id].inbox.put_nowait(update)
+        if update.last:
+            self._forget(update.request_id)
+
+    def _forget(self, request_id: int) -> None:
+        self._sequences -= self._open.pop(request_id).request.sequences
+
+
+class Bridge(Admission):
+    """To an engine's process on this machine."""
+
+    def __init__(self, streams: Streams, metrics: Metrics, capacity: int) -> None:
+        super().__init__(metrics, capacity)
+        self._reader, self._writer = streams
 
     async def relay(self) -> None:
         """Route the engine's reports. Returns only if its process has died."""
@@ -73,11 +105,13 @@ class Bridge:
                     if not self._writer.is_closing():
                         self._writer.write(_DELIVERED)
 
-    def close(self, reason: str) -> None:
-        """Fail every open request now, and any that come later."""
-        self.closed = reason
-        for inbox in {entry.inbox for entry in self._open.values()}:
-            inbox.put_nowait(ApiError(503, reason))
+    def _start(self, requests: list[Request]) -> None:
+        self._writer.write(channel.frame(channel.Submit(requests)))
+
+    def _abort(self, request_ids: list[int]) -> None:
+        self._metrics.aborted.inc(len(request_ids))
+        if not self._writer.is_closing():
+            self._writer.write(channel.frame(channel.Abort(request_ids)))
 
     def _route(self, report: channel.Report) -> None:
         metrics = self._metrics
@@ -90,14 +124,9 @@ class Bridge:
                 metrics.first_token(entry.stopwatch)
         for update in report.updates:
             if entry := self._open.get(update.request_id):
-                entry.inbox.put_nowait(update)
                 sampling = entry.request.sampling
                 metrics.update(entry.stopwatch, update, sampling.best_of or sampling.n)
-                if update.last:
-                    self._forget(update.request_id)
-
-    def _forget(self, request_id: int) -> None:
-        self._sequences -= self._open.pop(request_id).request.sequences
+                self._deliver(update)
 
 
 async def _updates(inbox: Inbox, unfinished: int) -> AsyncIterator[Update]:

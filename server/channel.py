@@ -7,6 +7,7 @@ from typing import Any, BinaryIO
 
 from ..engine.request import Request, Update
 from ..engine.stats import Milestones, Stats
+from ..kernels.errors import StartupError
 
 _HEADER = 8  # bytes that give the pickle's length
 
@@ -56,3 +57,14 @@ async def receive(reader: asyncio.StreamReader) -> Any:
     """Like `read`. asyncio's IncompleteReadError is an EOFError."""
     length = int.from_bytes(await reader.readexactly(_HEADER), "little")
     return pickle.loads(await reader.readexactly(length))
+
+
+async def receive_while_starting(reader: asyncio.StreamReader) -> Any:
+    """The engine's `Intake`, and the next time its `Ready`. Raises StartupError in their place."""
+    try:
+        message = await receive(reader)
+    except (EOFError, OSError):
+        message = StartupError("the engine's process died while starting; is memory short?")
+    if isinstance(message, StartupError):
+        raise message
+    return message

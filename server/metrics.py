@@ -4,7 +4,14 @@ import time
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
-from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
+from prometheus_client import (
+    CollectorRegistry,
+    Counter,
+    Gauge,
+    Histogram,
+    ProcessCollector,
+    generate_latest,
+)
 
 from ..engine.request import Update
 from ..engine.stats import Stats
@@ -26,10 +33,7 @@ class Metrics:
     def __init__(self, model_name: str) -> None:
         self.registry = registry = CollectorRegistry()
         ProcessCollector(registry=registry)
-
-        def new(kind: type[Metric], name: str, meaning: str, **options: Any) -> Metric:
-            metric = kind(f"isotoken_{name}", meaning, ["model_name"], registry=registry, **options)
-            return metric.labels(model_name)
+        self._model_name, new = model_name, self._new
 
         def latency(name: str, meaning: str) -> Histogram:
             return new(Histogram, f"{name}_seconds", meaning, buckets=_SECONDS)
@@ -58,6 +62,14 @@ class Metrics:
         )
         self._finished = {why: success.labels(model_name, why) for why in ("stop", "length")}
         self._last = Stats()
+
+    def _new(self, kind: type[Metric], name: str, meaning: str, **options: Any) -> Metric:
+        options["registry"] = self.registry
+        return kind(f"isotoken_{name}", meaning, ["model_name"], **options).labels(self._model_name)
+
+    async def exposition(self) -> bytes:
+        """What `/metrics` answers."""
+        return generate_latest(self.registry)
 
     def step(self, stats: Stats) -> None:
         self._running.set(stats.running)

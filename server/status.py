@@ -1,9 +1,8 @@
 """The routes that describe the server: its model, its health and its metrics."""
 
 from fastapi import APIRouter, Response
-from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
+from prometheus_client import CONTENT_TYPE_LATEST
 
-from .errors import ApiError
 from .service import TheService
 from .shapes import Model, Models
 
@@ -32,12 +31,11 @@ async def retrieve_model(name: str, service: TheService) -> Model:
 @router.get("/health")
 async def health(service: TheService) -> dict[str, str]:
     """200 while requests are taken. The port opens only once the model is loaded."""
-    if service.bridge.closed is not None:
-        raise ApiError(503, service.bridge.closed)
+    service.bridge.check_health()
     return {"status": "ok"}
 
 
 @router.get("/metrics", response_class=Response)
 async def metrics(service: TheService) -> Response:
     """In Prometheus's text format."""
-    return Response(generate_latest(service.metrics.registry), media_type=CONTENT_TYPE_LATEST)
+    return Response(await service.metrics.exposition(), media_type=CONTENT_TYPE_LATEST)
