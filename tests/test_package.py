@@ -2,6 +2,7 @@
 
 import ast
 import importlib.util
+import re
 import shutil
 import subprocess
 import sys
@@ -15,6 +16,16 @@ LAYERS = ["server", "engine", "sampler", "kernels"]
 SOURCES = [path.relative_to(ROOT) for layer in LAYERS for path in (ROOT / layer).rglob("*.py")]
 
 
+def imported_by(path):
+    package = ".".join(["isotoken", *path.parent.parts])
+    for node in ast.walk(ast.parse((ROOT / path).read_text())):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            base = importlib.util.resolve_name("." * node.level + (node.module or ""), package)
+            yield from (f"{base}.{alias.name}" for alias in node.names)
+
+
 def test_imports_run_one_way_and_reach_the_kernels_only_through_ops():
     for path in SOURCES:
         package = ".".join(["isotoken", *path.parent.parts])
@@ -25,6 +36,12 @@ def test_imports_run_one_way_and_reach_the_kernels_only_through_ops():
                 assert LAYERS.index(layer) >= LAYERS.index(path.parts[0]), path
                 if layer == "kernels" != path.parts[0]:  # `errors` spares the command line torch
                     assert rest in (["ops"], ["errors"]), path
+
+
+def test_only_two_modules_need_the_ray_extra():
+    pattern = re.compile(r"(ray|isotoken\.server\.cluster\.(app|head))\b")
+    needing = {str(path) for path in SOURCES if any(map(pattern.match, imported_by(path)))}
+    assert needing == {"server/cluster/app.py", "server/cluster/head.py"}
 
 
 def test_our_kernels_folder_does_not_shadow_hugging_faces_package(tmp_path):

@@ -1,0 +1,61 @@
+import re
+import subprocess
+import sys
+
+import pytest
+import yaml
+from clusters import CONFIG
+
+from isotoken import StartupError
+from isotoken.engine.config import EngineConfig
+from isotoken.server.cluster.options import ClusterConfig
+
+
+def test_the_shipped_config_passes_and_has_a_replica_to_take_over():
+    [application] = yaml.safe_load(CONFIG.read_text())["applications"]
+    config = ClusterConfig.checked(application["args"])
+    [engine] = [each for each in application["deployments"] if each["name"] == "Engine"]
+    scaling = engine["autoscaling_config"]
+    assert config.resources["num_gpus"] == 1 and config.require_api_key
+    assert 2 <= scaling["min_replicas"] < scaling["max_replicas"]
+    assert scaling["target_ongoing_requests"] < config.engine.max_num_seqs
+
+
+def test_every_engine_option_is_passed_on():
+    engine = EngineConfig(device="cpu", threads=3, spec_method="ngram")
+    config = ClusterConfig.checked({**engine.model_dump(), "max_takeovers": 0})
+    assert (config.engine, config.max_takeovers) == (engine, 0)
+    assert config.resources == {"num_cpus": 3, "num_gpus": 0}
+
+
+def test_a_replica_never_falls_back_to_the_cpu():
+    assert ClusterConfig.checked({"device": "auto"}).engine.device == "cuda"
+
+
+@pytest.mark.parametrize(
+    ("args", "message"),
+    [
+        ({"max_num_seq": 4}, "max_num_seq=4: no such option"),
+        ({"engine": {}}, "engine={}: no such option"),
+        ({"max_num_seqs": 0}, "max_num_seqs=0: "),
+        ({"max_takeovers": -1}, "max_takeovers=-1: "),
+        ({"device": "cuda:1"}, "Ray chooses the GPUs"),
+        ({"port": 9000}, "port is not an option on Ray Serve: set http_options.port"),
+        ({"drain_seconds": 5}, "graceful_shutdown_timeout_s"),
+        ({"api_key": "hunter2"}, "set ISOTOKEN_API_KEY"),
+    ],
+)
+def test_an_option_that_cannot_be_honoured_is_refused_by_name(args, message):
+    with pytest.raises(StartupError, match=re.escape(message)) as refusal:
+        ClusterConfig.checked(args)
+    assert "hunter2" not in str(refusal.value)
+
+
+def test_the_head_refuses_a_dashboard():
+    # Ray is out of reach, so that this can never start a cluster.
+    script = (
+        "import sys; sys.modules['ray'] = None; from isotoken.server.cluster.head import main\n"
+        "main(['--include-dashboard=true'])"
+    )
+    run = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    assert run.returncode == 1 and "has no dashboard" in run.stderr
