@@ -16,7 +16,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from .errors import ApiError
 from .limits import MAX_BODY_BYTES, MAX_JSON_CONTAINERS, MAX_JSON_DEPTH
 
-_OPEN_PATHS = {"/health", "/metrics"}
+OPEN_PATHS = {"/health", "/metrics"}
 # The closing quote is optional, so that an unclosed string is not searched again and again.
 _STRING = re.compile(r'"[^"\\]*+(?:\\.[^"\\]*+)*+"?', re.DOTALL)
 _NOT_BRACKETS = bytes(set(range(256)) - set(b"[]{}"))
@@ -29,11 +29,7 @@ class RequireKey:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         app = self._app
-        if (
-            scope["type"] == "http"
-            and scope["path"] not in _OPEN_PATHS
-            and not self._has_key(scope)
-        ):
+        if scope["type"] == "http" and scope["path"] not in OPEN_PATHS and not self._has_key(scope):
             message = "the API key is missing or wrong; send it as `Authorization: Bearer KEY`"
             challenge = {"WWW-Authenticate": "Bearer"}
             app = ApiError(401, message, code="invalid_api_key", headers=challenge).response()

@@ -58,7 +58,9 @@ def test_the_dashboard_uses_the_provisioned_datasource():
     assert {panel["datasource"]["uid"] for panel in graphs} == {source["uid"]}
 
 
-@pytest.mark.parametrize("file", ["Dockerfile", "deploy/compose.yaml", "docs/deployment.md"])
+@pytest.mark.parametrize(
+    "file", ["Dockerfile", "deploy/compose.yaml", "deploy/ray-serve.yaml", "docs/deployment.md"]
+)
 def test_every_variable_named_is_an_option(file):
     options = {option.envvar for option in typer.main.get_command(app).commands["serve"].params}
     named = set(re.findall(r"ISOTOKEN_[A-Z_]+", (ROOT / file).read_text()))
