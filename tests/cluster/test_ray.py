@@ -90,7 +90,8 @@ def test_no_process_has_the_usage_statistics_module_or_a_way_out(cluster):
     commands = [" ".join(process.cmdline()) for process in processes]
     assert any("gcs_server" in command for command in commands)
     assert not any("dashboard/dashboard.py" in command for command in commands)
-    assert not list(cluster.folder.glob("session_latest/logs/dashboard.*"))
+    logs = {path.name for path in (cluster.folder / "ray/session_latest/logs").iterdir()}
+    assert "monitor.log" in logs and "dashboard.log" not in logs  # nor did one run and end
     for process in processes:
         with suppress(FileNotFoundError), open(f"/proc/{process.pid}/net/dev") as devices:
             assert [line.split(":")[0].strip() for line in list(devices)[2:]] == ["lo"]

@@ -50,6 +50,7 @@ class Cluster(Server):
         flags = [f"--num-cpus={cpus}", "--num-gpus=0", "--object-store-memory=100000000"]
         environment = {
             "ISOTOKEN_API_KEY": KEY,
+            "RAY_TMPDIR": str(folder),
             "RAY_AUTH_MODE": "token",
             "RAY_AUTH_TOKEN": secrets.token_hex(32),
             "HF_HUB_OFFLINE": "1",

@@ -45,10 +45,10 @@ async def relay(path):
 def main(folder):
     bring_up_loopback()
     threading.Thread(target=asyncio.run, args=[relay(f"{folder}/http")], daemon=True).start()
-    head = [sys.executable, "-m", "isotoken.server.cluster.head", f"--temp-dir={folder}"]
+    head = [sys.executable, "-m", "isotoken.server.cluster.head"]
     subprocess.run([*head, *sys.argv[2:]], check=True)
     serve = [sys.executable, "-c", "from ray.serve.scripts import cli; cli()"]
-    running = subprocess.Popen([*serve, "run", "--address=127.0.0.1:6379", f"{folder}/serve.yaml"])
+    running = subprocess.Popen([*serve, "run", "--address=auto", f"{folder}/serve.yaml"])
     while os.wait()[0] != running.pid:  # orphans are ours to reap
         pass
 
