@@ -15,6 +15,7 @@ from ..bridge import Bridge
 from ..errors import ApiError
 from ..metrics import Metrics
 from ..process import Streams, engine_process
+from ..render import joined
 from .calls import Call, Identity
 from .options import ClusterConfig
 
@@ -49,7 +50,7 @@ class Replica:
                     batch = [await ready.get()]
                     await self._turn()
                     batch += [ready.get_nowait() for _ in range(ready.qsize())]
-                    yield batch
+                    yield joined(batch)
                     if batch[-1].last:
                         return
                     await asyncio.sleep(_GAP)

@@ -28,6 +28,11 @@ def test_every_engine_option_is_passed_on():
     assert config.resources == {"num_cpus": 3, "num_gpus": 0}
 
 
+def test_a_replica_reserves_a_gpu_for_each_rank():
+    engine = EngineConfig(device="cuda").model_copy(update={"tensor_parallel_size": 4})
+    assert ClusterConfig(engine=engine).resources == {"num_cpus": 4, "num_gpus": 4}
+
+
 def test_a_replica_never_falls_back_to_the_cpu():
     assert ClusterConfig.checked({"device": "auto"}).engine.device == "cuda"
 
@@ -42,6 +47,7 @@ def test_a_replica_never_falls_back_to_the_cpu():
         ({"device": "cuda:1"}, "Ray chooses the GPUs"),
         ({"port": 9000}, "port is not an option on Ray Serve: set http_options.port"),
         ({"drain_seconds": 5}, "graceful_shutdown_timeout_s"),
+        ({"record": "replies.jsonl"}, "record is not an option on Ray Serve"),
         ({"api_key": "hunter2"}, "set ISOTOKEN_API_KEY"),
     ],
 )
