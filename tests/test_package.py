@@ -28,14 +28,12 @@ def imported_by(path):
 
 def test_imports_run_one_way_and_reach_the_kernels_only_through_ops():
     for path in SOURCES:
-        package = ".".join(["isotoken", *path.parent.parts])
-        for node in ast.walk(ast.parse((ROOT / path).read_text())):
-            if isinstance(node, ast.ImportFrom) and node.level:
-                name = importlib.util.resolve_name("." * node.level + (node.module or ""), package)
-                _, layer, *rest = name.split(".")
+        for name in imported_by(path):
+            if name.startswith("isotoken."):
+                _, layer, module, *_ = name.split(".")
                 assert LAYERS.index(layer) >= LAYERS.index(path.parts[0]), path
                 if layer == "kernels" != path.parts[0]:  # `errors` spares the command line torch
-                    assert rest in (["ops"], ["errors"]), path
+                    assert module in ("ops", "errors"), path
 
 
 def test_only_two_modules_need_the_ray_extra():

@@ -29,8 +29,7 @@ def test_every_engine_option_is_passed_on():
 
 
 def test_a_replica_reserves_a_gpu_for_each_rank():
-    engine = EngineConfig(device="cuda").model_copy(update={"tensor_parallel_size": 4})
-    assert ClusterConfig(engine=engine).resources == {"num_cpus": 4, "num_gpus": 4}
+    assert ClusterConfig.checked({"tensor_parallel_size": 4}).resources == {"num_cpus": 4, "num_gpus": 4}
 
 
 def test_a_replica_never_falls_back_to_the_cpu():
