@@ -29,7 +29,8 @@ def test_every_engine_option_is_passed_on():
 
 
 def test_a_replica_reserves_a_gpu_for_each_rank():
-    assert ClusterConfig.checked({"tensor_parallel_size": 4}).resources == {"num_cpus": 4, "num_gpus": 4}
+    config = ClusterConfig.checked({"tensor_parallel_size": 4})
+    assert config.resources == {"num_cpus": 4, "num_gpus": 4}
 
 
 def test_a_replica_never_falls_back_to_the_cpu():
