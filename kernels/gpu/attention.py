@@ -287,7 +287,11 @@ def candidates(heads: Heads, dtype: torch.dtype) -> list[Attention]:
     """Choices in order of speed, as measured on an H100."""
     plain = _plain_tile(heads, dtype)
     choices = [Attention(heads, plain, plain), Attention(heads, plain)]
-    if dtype != torch.float32:
+    if dtype == torch.float32:  # without tensor cores, an idle row costs as much as a used one
+        few = replace(plain, rows=max(4, int(triton.next_power_of_2(heads.group))))
+        many = replace(plain, rows=max(plain.rows, 32 if heads.width <= 128 else 16))
+        choices.insert(0, Attention(heads, many, few))
+    else:
         deep = replace(plain, stages=plain.stages + 1)
         choices.insert(0, Attention(heads, deep, deep))
         with suppress(ImportError, AttributeError):  # Gluon is experimental, and its names move

@@ -139,17 +139,23 @@ class Tile:
         return out if weight.is_plain else finished(out, weight.bias, weight.finish)
 
 
+# With few rows, a product is as slow as its longest chain, so each thread takes few outputs.
 _TILES = (
-    Tile(1, 32, 128, stages=6, lanes=(1, 32), warps=(1, 1)),
+    Tile(1, 16, 256, stages=5, lanes=(2, 16), warps=(1, 1)),
+    Tile(2, 32, 256, stages=4, lanes=(2, 16), warps=(1, 2)),
     Tile(4, 32, 128, stages=5, lanes=(4, 8), warps=(1, 4)),
-    Tile(16, 32, 64, stages=6, lanes=(4, 8), warps=(1, 4)),
+    Tile(16, 32, 128, stages=4, lanes=(2, 16), warps=(4, 1)),
+    Tile(16, 64, 64, stages=4, lanes=(2, 16), warps=(2, 1)),
+    Tile(32, 32, 64, stages=5, lanes=(4, 8), warps=(2, 2)),
     Tile(64, 64, 32, stages=4, lanes=(4, 8), warps=(2, 2)),
-    Tile(128, 128, 16, stages=4, lanes=(4, 8), warps=(2, 2)),
 )
+_WIDE = Tile(128, 256, 16, stages=4, lanes=(4, 8), warps=(2, 4))
 
 
 def tiles(like: Matrix, rows: int) -> list[Tile]:
     """Those that might be the fastest for this many rows. They copy whole groups of inputs."""
     if like.inputs % STEP.value:
         return []
-    return [tile for tile in _TILES if min(rows / 8, 128) <= tile.rows < 2 * rows]
+    if rows >= 2048:
+        return [_WIDE]
+    return [tile for tile in _TILES if min(rows / 4, 64) <= tile.rows <= 2 * rows]

@@ -97,7 +97,11 @@ def admitted_attention(
         )
         for i, window in enumerate([NO_WINDOW] * count + [_ATTENTION_WINDOW])
     ]
-    expected = [_attend_in_chunks(reference, *trial, chunk=length) for trial in trials]
+    try:
+        expected = [_attend_in_chunks(reference, *trial, chunk=length) for trial in trials]
+    except OutOfResources as error:
+        problem = f"heads of width {heads.width} in {like.dtype}"
+        raise StartupError(f"this GPU has too little shared memory for {problem}") from error
     for attention in candidates:
         if all(
             _matches(partial(_attend_in_chunks, attention, *trial, chunk), wanted)

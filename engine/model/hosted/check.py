@@ -4,6 +4,7 @@ We have not read the code that runs between our kernels, so it must show that it
 """
 
 import itertools
+import warnings
 from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
@@ -47,7 +48,8 @@ class Trial:
     def can_be_captured(self) -> bool:
         """A CUDA graph cannot hold code that waits for the GPU."""
         call, usual = self._call([(0, 0, 1)], self._pad(1)), torch.cuda.get_sync_debug_mode()
-        torch.cuda.set_sync_debug_mode("error")
+        with warnings.catch_warnings(action="ignore"):  # that the mode is a prototype
+            torch.cuda.set_sync_debug_mode("error")
         try:
             call()
         except RuntimeError:
