@@ -32,19 +32,20 @@ _SINGLE = "model.safetensors"
 class ModelFiles:
     name: str
     folder: Path
-    on_hub: bool
+    commit: str | None  # what a Hub model's revision resolved to; None for a folder
 
     @classmethod
     def open(cls, name: str, revision: str | None) -> Self:
         """Fetch the small files only, so that a model we cannot serve is refused cheaply."""
-        folder = Path(name).expanduser()
-        if on_hub := not folder.is_dir():
+        folder, commit = Path(name).expanduser(), None
+        if not folder.is_dir():
             folder = _download(name, revision, [*DEFINING_FILES, "generation_config.json", _INDEX])
+            commit = folder.name  # the cache names each snapshot after its commit
         elif revision is not None:
             raise StartupError(f"revision applies to Hub models, and {name} is a folder")
         if not (folder / "config.json").is_file():
             raise StartupError(f"{name} has no config.json")
-        return cls(name, folder, on_hub)
+        return cls(name, folder, commit)
 
     def json(self, name: str) -> dict[str, Any]:
         """A JSON file's contents, or nothing if the model has no such file."""
@@ -64,8 +65,8 @@ class ModelFiles:
         names = sorted(set(homes.values()))
         if not names or (self.folder / _SINGLE).exists():
             names = [_SINGLE]
-        if self.on_hub:  # the folder is named after its commit, and a branch may have moved on
-            _download(self.name, self.folder.name, names)
+        if self.commit:  # a branch may have moved on since the config came
+            _download(self.name, self.commit, names)
         for name in names:
             if not (self.folder / name).is_file():
                 raise StartupError(f"{self.name} has no {name}; only safetensors weights are read")
