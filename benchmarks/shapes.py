@@ -14,4 +14,24 @@ TINY = LLAMA_8B | {
     "num_attention_heads": 1,
     "num_key_value_heads": 1,
 }
-SHAPES: dict[str, Shape] = {**MODELS, "tiny": TINY}
+# Our decoder's far end: heads of 256, windows, soft caps and four norms a layer.
+GEMMA2_9B = {
+    "model_type": "gemma2",
+    "hidden_size": 3584,
+    "intermediate_size": 14336,
+    "num_hidden_layers": 42,
+    "num_attention_heads": 16,
+    "num_key_value_heads": 8,
+    "head_dim": 256,
+    "vocab_size": 256000,
+    "max_position_embeddings": 32768,
+    "dtype": "bfloat16",
+}
+# llama-8b's very shape, through transformers' own code.
+GRANITE_8B = LLAMA_8B | {"model_type": "granite", "architectures": ["GraniteForCausalLM"]}
+SHAPES: dict[str, Shape] = {
+    **MODELS,
+    "gemma2-9b": GEMMA2_9B,
+    "granite-8b": GRANITE_8B,
+    "tiny": TINY,
+}

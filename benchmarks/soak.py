@@ -30,6 +30,8 @@ _SETTINGS: list[dict[str, Any]] = [
     {"top_p": 0.9, "top_k": 40, "repetition_penalty": 1.2},
     {"frequency_penalty": 0.7, "min_p": 0.01, "logprobs_mode": "processed"},
     {"stop": ["e t", "."], "min_tokens": 1},
+    {"beam_width": 3, "n": 2},
+    {"structured_outputs": {"regex": "( tea| boat)+[.]"}},
 ]
 _BAD = [{"seed": 2**64}, {"top_p": 7}, {"sede": 1}, {"logit_bias": {"9999999": 1}}, {"n": 0}]
 _GROWTH = 0.05  # of resident memory, allowed between the first quarter's end and the last's
@@ -107,6 +109,7 @@ def main(model: str = DEFAULT_MODEL, requests: int = 3000, concurrency: int = 32
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
     flags = f"--port {port} --max-model-len 512 --kv-cache-tokens 1024 --max-num-batched-tokens 128"
+    flags += " --spec-method ngram"
     command, url = [sys.executable, "-m", "isotoken", "serve", model], f"http://127.0.0.1:{port}"
     with subprocess.Popen([*command, *flags.split()], stderr=subprocess.DEVNULL) as server:
         try:

@@ -56,7 +56,8 @@ def generate(llm: LLM, config: EngineConfig, body: CompletionBody, file: Path) -
     reply = {"object": format_.object_name, "system_fingerprint": llm.fingerprint}
     reply |= whole_reply(body, format_, results)
     assert reply["usage"]["completion_tokens"] == body.max_tokens
-    Recorder(Journal(file), config, engine.intake).keep(body, format_.requests, results, reply)
+    recorder = Recorder(Journal(file), config, engine.intake, engine.provenance)
+    recorder.keep(body, format_.requests, results, reply)
     return elapsed
 
 

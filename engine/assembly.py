@@ -11,7 +11,7 @@ import torch
 from ..kernels.ops import Mode, StartupError, open_ops
 from .config import EngineConfig
 from .devices import device_of, threads_of
-from .fingerprint import arithmetic_of, fingerprint
+from .fingerprint import Provenance, arithmetic_of, fingerprint
 from .model import memory, selftest
 from .model.hosted.check import Trial
 from .model.hosted.model import Hosted
@@ -45,7 +45,7 @@ class _Source:
 class Assembled:
     runners: list[Runner]  # the served model's, and then any draft's
     blocks: int  # in each one's cache
-    fingerprint: str
+    provenance: Provenance
 
 
 class Assembly:
@@ -75,20 +75,11 @@ class Assembly:
         shard = Shard(place.rank, place.ranks, group.gather) if group else Shard()
         served, *drafts = self._sources
         models = [self._load(served, shard), *(self._load(draft, Shard()) for draft in drafts)]
-        arithmetic = arithmetic_of(models[0])
-        if arithmetic == "portable":
+        provenance = self._provenance(models[0], served)
+        if provenance.mode == "portable":
             selftest.run(self.device, threads_of(config, place))
-        identity = fingerprint(
-            folder=self.served.files.folder,
-            weights_digest=served.weights.digest,
-            chat_template=self.template.source if self.template else None,
-            eos_ids=self.vocabulary.eos_ids,
-            dtype=str(served.dtype),
-            max_model_len=self.capacity.length,
-            arithmetic=arithmetic,
-        )
         if group:
-            self._check_agreement(group, identity)
+            self._check_agreement(group, provenance.fingerprint)
         ladders, graphs = zip(*map(self._check, models), strict=True)
         runners = [
             new(model, self.vocabulary, self.capacity, ladder)
@@ -101,7 +92,21 @@ class Assembly:
                 runner.graphs.capture(calls, done)
         if group:
             group.everyone(0)  # start-up is over only when it is for all
-        return Assembled(runners, blocks, identity)
+        return Assembled(runners, blocks, provenance)
+
+    def _provenance(self, model: Model, source: _Source) -> Provenance:
+        files, arithmetic = self.served.files, arithmetic_of(model)
+        identity = fingerprint(
+            folder=files.folder,
+            weights_digest=source.weights.digest,
+            chat_template=self.template.source if self.template else None,
+            eos_ids=self.vocabulary.eos_ids,
+            dtype=str(source.dtype),
+            max_model_len=self.capacity.length,
+            arithmetic=arithmetic,
+        )
+        mode = "portable" if arithmetic == "portable" else _mode(self._config)
+        return Provenance(identity, mode, files.commit)
 
     def _allocate(self, runners: list[Runner], group: Group | None) -> int:
         """Every cache, on every rank, gets the same number of blocks."""
@@ -123,10 +128,8 @@ class Assembly:
 
     def _load(self, source: _Source, shard: Shard) -> Model:
         config, spec, length = self._config, source.spec, self.capacity.length
-        mode: Mode = "deterministic" if config.deterministic else "unchecked"
-        mode = "portable" if config.portable else mode
         threads, shown = threads_of(config, self._place), self._place.rank == 0
-        ops = open_ops(self.device, source.dtype, shard.heads(spec.heads), mode, threads)
+        ops = open_ops(self.device, source.dtype, shard.heads(spec.heads), _mode(config), threads)
         ops.activate()
         if isinstance(spec, ModelSpec):
             with progress("Loading weights", len(spec.layers), shown) as done:
@@ -164,6 +167,12 @@ class Assembly:
             raise StartupError(
                 f"rank {odd[0]} differs from rank 0 in its flags, model files, GPU or libraries"
             )
+
+
+def _mode(config: EngineConfig) -> Mode:
+    if config.portable:
+        return "portable"
+    return "deterministic" if config.deterministic else "unchecked"
 
 
 def _check_route(config: EngineConfig, spec: ModelSpec | HostedSpec) -> None:

@@ -13,6 +13,7 @@ from .decode.score import Score
 from .decode.select import Select
 from .decode.speculation import Speculator
 from .decode.task import Task, TaskFailed, Toolkit
+from .fingerprint import Provenance
 from .intake import Intake
 from .masks import Masks
 from .model.runner import Launched, Runner, Trunk
@@ -44,14 +45,14 @@ class Engine:
         self,
         runner: Runner,
         intake: Intake,
-        fingerprint: str,
+        provenance: Provenance,
         blocks: int,
         prefix_caching: bool,
         speculator: Speculator | None,
     ) -> None:
         self.runner = runner
         self.intake = intake
-        self.fingerprint = fingerprint
+        self.provenance, self.fingerprint = provenance, provenance.fingerprint
         self.speculator = speculator
         self.overlap = runner.overlaps  # launch each step before collecting the last
         self._blocks, self._prefix_caching = blocks, prefix_caching

@@ -3,13 +3,23 @@
 import hashlib
 import json
 from collections.abc import Collection
+from dataclasses import dataclass
 from importlib.metadata import version
 from pathlib import Path
 
-from ..kernels.ops import NUMERICS_VERSION, gpu_libraries, host_libraries
+from ..kernels.ops import NUMERICS_VERSION, Mode, gpu_libraries, host_libraries
 from .model.files import DEFINING_FILES
 from .model.hosted.model import Hosted
 from .model.model import Model
+
+
+@dataclass(frozen=True)
+class Provenance:
+    """A running engine's fingerprint, and what its options left open."""
+
+    fingerprint: str
+    mode: Mode
+    commit: str | None  # of a model on the Hub
 
 
 def arithmetic_of(model: Model) -> str:

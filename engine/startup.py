@@ -75,10 +75,10 @@ def _start(
     _log.info(
         "Loaded %s on %s in %.1f s: %s, a cache of %d tokens, fingerprint %s",
         *(config.model, assembly.device, time.monotonic() - began),
-        *(assembly.dtype, parts.blocks * BLOCK, parts.fingerprint),
+        *(assembly.dtype, parts.blocks * BLOCK, parts.provenance.fingerprint),
     )
     caching, speculator = config.enable_prefix_caching, _speculator(config, parts)
-    return Engine(parts.runners[0], intake, parts.fingerprint, parts.blocks, caching, speculator)
+    return Engine(parts.runners[0], intake, parts.provenance, parts.blocks, caching, speculator)
 
 
 def _assemble_with_ranks(
@@ -93,7 +93,7 @@ def _assemble_with_ranks(
     try:
         group = ranks.enter_context(lead(config, place, assembly.uses_nccl))
         group.watch(ended)
-        parts = assembly.assemble(group, partial(Leader, group, ranks.close))
+        parts = assembly.assemble(group, partial(Leader, group, ranks))
         running = True
         group.check()
     except BaseException:

@@ -13,13 +13,6 @@ _HEADER = 8  # bytes that give the pickle's length
 
 
 @dataclass(frozen=True)
-class Ready:
-    """The engine first sends its `Intake`, and then this. A StartupError can replace either."""
-
-    fingerprint: str
-
-
-@dataclass(frozen=True)
 class Submit:
     requests: list[Request]
 
@@ -60,7 +53,7 @@ async def receive(reader: asyncio.StreamReader) -> Any:
 
 
 async def receive_while_starting(reader: asyncio.StreamReader) -> Any:
-    """The engine's `Intake`, and the next time its `Ready`. Raises StartupError in their place."""
+    """The engine's `Intake`, and then its `Provenance`. Raises StartupError in their place."""
     try:
         message = await receive(reader)
     except (EOFError, OSError):

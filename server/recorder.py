@@ -4,39 +4,33 @@ import logging
 from collections.abc import Mapping
 from pathlib import Path
 
-import torch
-
 from ..engine.config import EngineConfig
+from ..engine.fingerprint import Provenance
 from ..engine.intake import Intake
 from ..engine.request import Request, Update
 from .bodies import Addressed
 from .errors import ApiError
 from .journal import Journal
-from .record import Mode, Setup, record_line
+from .record import Setup, record_line
 
 _log = logging.getLogger(__name__)
 
 
-def mode_of(config: EngineConfig) -> Mode:
-    if not config.deterministic:
-        return "unchecked"
-    on_cpu = config.device == "cpu" or (config.device == "auto" and not torch.cuda.is_available())
-    return "portable" if on_cpu else "deterministic"
-
-
 class Recorder:
-    def __init__(self, journal: Journal, config: EngineConfig, intake: Intake) -> None:
+    def __init__(
+        self, journal: Journal, config: EngineConfig, intake: Intake, provenance: Provenance
+    ) -> None:
         self._journal = journal
         folder = Path(config.model).expanduser()
         self._model = str(folder.absolute()) if folder.is_dir() else config.model
         template = None if config.chat_template is None else intake.chat_template
         self._setup = Setup(
-            revision=config.revision,
+            revision=provenance.commit,
             load_format=config.load_format,
             dtype=config.dtype,
             max_model_len=intake.max_model_len,
             chat_template=template.source if template else None,
-            mode=mode_of(config),
+            mode=provenance.mode,
         )
 
     def keep(

@@ -86,7 +86,7 @@ def whole_reply(body: GenerationBody, format_: Format, results: list[Update]) ->
 
 
 def joined(updates: list[Update]) -> list[Update]:
-    """A finished stream's updates as they would have come unstreamed: one for each prompt."""
+    """A stream's updates so far, joined into one for each prompt, as if it were not streamed."""
     by_request = defaultdict(list)
     for update in updates:
         by_request[update.request_id].append(update)

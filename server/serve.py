@@ -8,7 +8,7 @@ import logging
 import signal
 import socket
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import uvicorn
 
@@ -20,6 +20,7 @@ from .logs import configure_logging
 from .process import Streams, engine_process
 
 if TYPE_CHECKING:
+    from .bridge import Bridge
     from .service import Service
 
 _log = logging.getLogger(__name__)
@@ -73,8 +74,8 @@ async def _run(config: ServerConfig, engine: EngineConfig, listener: socket.sock
         loop.add_signal_handler(number, task.cancel)
     journal = None if config.record is None else Journal.create(config.record)
     async with engine_process() as streams:
-        service = await _connect(config, engine, streams, journal)
-        server = _Server(service, config)
+        service, bridge = await _connect(config, engine, streams, journal)
+        server = _Server(service, bridge, config)
         with _port_errors(config):
             listener.listen()
         host = f"[{config.host}]" if ":" in config.host else config.host
@@ -85,7 +86,7 @@ async def _run(config: ServerConfig, engine: EngineConfig, listener: socket.sock
 
 async def _connect(
     config: ServerConfig, engine: EngineConfig, streams: Streams, journal: Journal | None
-) -> "Service":
+) -> "tuple[Service, Bridge]":
     # These pull in torch. Importing them here lets the engine's process start meanwhile.
     from . import channel
     from .bridge import Bridge
@@ -94,31 +95,20 @@ async def _connect(
     from .service import Service
 
     reader, writer = streams
-
-    async def receive() -> Any:
-        try:
-            message = await channel.receive(reader)
-        except (EOFError, OSError):
-            raise StartupError(
-                "the engine's process died while starting; is memory short?"
-            ) from None
-        if isinstance(message, StartupError):
-            raise message
-        return message
-
     writer.write(channel.frame(engine))
     for module in "transformers", f"{__package__}.app":  # slow, and needed once the engine answers
         importlib.import_module(module)
-    intake, ready = await receive(), await receive()
+    intake = await channel.receive_while_starting(reader)
+    provenance = await channel.receive_while_starting(reader)
     name = config.served_model_name or engine.model
     metrics = Metrics(name)
     bridge = Bridge(streams, metrics, engine.max_num_seqs + config.max_queued_requests)
-    recorder = Recorder(journal, engine, intake) if journal else None
-    return Service(name, ready.fingerprint, intake, bridge, metrics, recorder=recorder)
+    recorder = Recorder(journal, engine, intake, provenance) if journal else None
+    return Service(name, provenance.fingerprint, intake, bridge, metrics, recorder=recorder), bridge
 
 
 class _Server(uvicorn.Server):
-    def __init__(self, service: "Service", config: ServerConfig) -> None:
+    def __init__(self, service: "Service", bridge: "Bridge", config: ServerConfig) -> None:
         from .app import create_app
 
         app = create_app(service, config.api_key)
@@ -126,7 +116,7 @@ class _Server(uvicorn.Server):
         super().__init__(
             uvicorn.Config(app, log_config=None, lifespan="off", timeout_keep_alive=75)
         )
-        self._bridge, self._drain_seconds = service.bridge, config.drain_seconds
+        self._bridge, self._drain_seconds = bridge, config.drain_seconds
 
     @contextlib.contextmanager
     def capture_signals(self) -> Iterator[None]:

@@ -9,7 +9,7 @@ from fastapi import Depends, Request
 
 from ..engine.intake import Intake
 from .bodies import Addressed
-from .bridge import Bridge
+from .bridge import Admission
 from .errors import ApiError
 from .metrics import Metrics
 from .recorder import Recorder
@@ -21,7 +21,7 @@ class Service:
     name: str
     fingerprint: str
     intake: Intake
-    bridge: Bridge
+    bridge: Admission
     metrics: Metrics
     started: int = field(default_factory=lambda: int(time.time()))
     recorder: Recorder | None = None

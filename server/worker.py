@@ -37,7 +37,7 @@ def main(descriptor: int) -> None:
         connection.sendall(channel.frame(error))
         return
     gc.freeze()  # or each full collection would walk every object that torch has made
-    connection.sendall(channel.frame(channel.Ready(engine.fingerprint)))
+    connection.sendall(channel.frame(engine.provenance))
     try:
         _serve(engine, connection, inbox)
     except RankLost as error:

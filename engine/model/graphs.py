@@ -27,6 +27,9 @@ class Graphs:
                 self._captured[key] = capture_graph(call, pool)
                 done()
 
+    def clear(self) -> None:
+        self._captured.clear()
+
     def run(self, key: Hashable, call: Callable[[], None]) -> None:
         if graph := self._captured.get(key):
             graph.replay()

@@ -5,7 +5,7 @@ itself from the same logits, and its next step goes on from its own draw.
 """
 
 import weakref
-from collections.abc import Callable
+from contextlib import ExitStack
 from typing import Any
 
 import torch
@@ -17,10 +17,12 @@ from .group import Group
 
 
 class Leader(Runner):
-    def __init__(self, group: Group, end_ranks: Callable[[], None], *args: Any) -> None:
+    def __init__(self, group: Group, ranks: ExitStack, *args: Any) -> None:
+        """Closing `ranks` ends the others."""
         super().__init__(*args)
         self._group, self._unsent = group, list[Plan]()
-        self._end_ranks = weakref.finalize(self, end_ranks)  # also if nobody calls `close`
+        ranks.callback(self.graphs.clear)  # NCCL cannot shut down while a graph holds it
+        self._end_ranks = weakref.finalize(self, ranks.close)  # also if nobody calls `close`
         self.overlaps = True  # so that a plan says "your last draw", and names no token
 
     def carry_out(self, plan: Plan) -> list[Fetched]:

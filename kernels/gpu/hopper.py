@@ -94,6 +94,7 @@ def _absorb(
     scale: gl.tensor,
     window: gl.tensor,
     CAP: gl.constexpr,
+    AT_EDGE: gl.constexpr,
 ) -> "State":
     ks, vs, full, free = ring
     stage = index % STAGES
@@ -103,7 +104,7 @@ def _absorb(
     scores = hopper.warpgroup_mma(queries, ks.index(stage).permute((1, 0)), scores, use_acc=False)
     if CAP is not None:
         scores, scale = _soft_cap(scores * scale, CAP), 1.0
-    if (behind < BLOCK - 1) | (behind + 2 * ROWS > window):
+    if AT_EDGE:
         keys = gl.arange(0, BLOCK, gl.SliceLayout(0, by_key))
         distance = behind + offsets[:, None] - keys[None, :]
         scores = gl.where(distance.to(gl.uint32) < window.to(gl.uint32), scores, MASKED)
@@ -145,7 +146,12 @@ def _attend_rows(
         ending = gl.minimum(count, opening + SEGMENT // BLOCK)
         for index in range(gl.maximum(first, opening), ending):
             behind = position - index * BLOCK
-            part = _absorb(part, queries, ring, index - first, behind, offsets, scale, window, CAP)
+            block = index - first, behind, offsets, scale, window
+            # Around the mask alone, this branch would be compiled into selects for every block.
+            if (behind < BLOCK - 1) | (behind + 2 * ROWS > window):
+                part = _absorb(part, queries, ring, *block, CAP, True)
+            else:
+                part = _absorb(part, queries, ring, *block, CAP, False)
         state = _merge(state, part)
     queries.store((state[2] / _across(state[1], state[2])).to(queries.dtype))
     target = out + rows // GROUP * OUT_STRIDE + columns

@@ -8,12 +8,11 @@ import asyncio
 import logging
 from dataclasses import dataclass
 from statistics import mode
-from typing import Self, cast
+from typing import Self
 
 from fastapi import FastAPI
 
 from ..app import create_app
-from ..bridge import Bridge
 from ..service import Service
 from .bridge import ClusterBridge
 from .calls import Identity, Replicas
@@ -70,5 +69,5 @@ async def _adopt(
     _log.info("Serving %s with the fingerprint %s", identity.name, identity.fingerprint)
     metrics = DoorMetrics(identity.name, replicas)
     bridge = ClusterBridge(replicas, identity, metrics, config)
-    service = Service(identity.name, identity.fingerprint, intake, cast(Bridge, bridge), metrics)
+    service = Service(identity.name, identity.fingerprint, intake, bridge, metrics)
     return service, bridge

@@ -82,6 +82,6 @@ async def running_replica(config: ClusterConfig) -> AsyncIterator[Replica]:
         reader, writer = streams
         writer.write(channel.frame(engine))
         intake = await channel.receive_while_starting(reader)
-        ready = await channel.receive_while_starting(reader)
+        provenance = await channel.receive_while_starting(reader)
         name = config.served_model_name or engine.model
-        yield Replica(Identity(name, ready.fingerprint, engine.max_num_seqs), intake, streams)
+        yield Replica(Identity(name, provenance.fingerprint, engine.max_num_seqs), intake, streams)

@@ -15,11 +15,12 @@ from harness import batch_of, ops_for, same_bits
 from traffic import among, generate, probes, promised
 
 from isotoken import LLM, SamplingParams, StartupError
-from isotoken.engine.model.graphs import Graphs
+from isotoken.engine import startup
+from isotoken.engine.assembly import Assembly
 from isotoken.engine.model.loader import Loader
 from isotoken.engine.model.plans import Compute
 from isotoken.engine.model.shard import Shard
-from isotoken.engine.ranks.group import Group, Place, RankLost
+from isotoken.engine.ranks.group import Group, RankLost
 from isotoken.engine.stored import StoredModel
 from isotoken.kernels.ops import PENDING
 
@@ -131,19 +132,22 @@ def test_another_ranks_reason_for_failing_is_reported(tiny_llama, monkeypatch):
 
 
 @pytest.mark.gpu
-def test_nccl_gathers_inside_a_cuda_graph():
-    """With one rank, which is all that one GPU allows."""
-    group, x = Group(Place(0, 1, 0, 1), torch.distributed.HashStore(), nccl=True), []
-    group.watch(lambda: None)
-    share = torch.zeros(4, 6, device="cuda")
-    group.gather(share)
-    graphs = Graphs()
-    graphs.capture([("gather", lambda: x.append(group.gather(share)))], lambda: None)
-    share.fill_(3)
-    graphs.run("gather", None)
-    assert x[0].shape == (1, 4, 6) and (x[0] == 3).all()
-    del graphs
-    group.close()
+def test_a_group_of_one_gathers_through_nccl_inside_cuda_graphs(tiny_llama, monkeypatch):
+    """That is as far as one GPU can try NCCL."""
+    options, assemble = {**CAPACITY, "enforce_eager": False, "device": "cuda"}, Assembly.assemble
+    with LLM(tiny_llama, **options) as llm:
+        expected = among(llm, probes(), [])
+
+    def in_a_group(self, group, *rest):
+        if group is None:
+            return startup._assemble_with_ranks(self._config, self._place, self, print)
+        assert group._nccl is not None
+        return assemble(self, group, *rest)
+
+    monkeypatch.setattr(Assembly, "assemble", in_a_group)
+    with LLM(tiny_llama, **options) as llm:
+        assert llm.engine.runner.model.shard.gather and len(llm.engine.runner.graphs)
+        assert among(llm, probes(), []) == expected
 
 
 @pytest.mark.gpu

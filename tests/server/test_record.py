@@ -324,3 +324,17 @@ def test_a_mistake_in_the_command_gets_one_line(arguments, reason):
     done = CliRunner().invoke(app, ["verify", *arguments], catch_exceptions=False)
     [line] = done.stderr.splitlines()
     assert done.exit_code == 1 and reason in line
+
+
+@pytest.mark.gpu
+def test_a_portable_record_from_a_gpu_verifies_on_a_cpu(tiny_sentencepiece, tmp_path):
+    file, capacity = (
+        tmp_path / "r.jsonl",
+        ("--kv-cache-tokens", 4096, "--max-num-batched-tokens", 512),
+    )
+    flags = "--device", "cuda", "--portable", "--record", file
+    with Server(tiny_sentencepiece, *flags, *capacity) as server:
+        for route, body in CALLS.values():
+            server.ask(route, **body)
+    done = CliRunner().invoke(app, ["verify", str(file), "--device", "cpu"])
+    assert (done.exit_code, done.stdout.split()[:3]) == (0, ["13", "of", "13"])
