@@ -294,6 +294,8 @@ def candidates(heads: Heads, dtype: torch.dtype) -> list[Attention]:
     else:
         deep = replace(plain, stages=plain.stages + 1)
         choices.insert(0, Attention(heads, deep, deep))
+        if heads.width > 128 and plain.rows == 64:  # only one program fits, so it takes more rows
+            choices.insert(0, Attention(heads, replace(deep, rows=128, warps=8), deep))
         with suppress(ImportError, AttributeError):  # Gluon is experimental, and its names move
             from . import hopper
 
