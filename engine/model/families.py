@@ -9,7 +9,7 @@ from dataclasses import replace
 from typing import Any
 
 from ...kernels.ops import NO_WINDOW, Activation, Heads, Scoring
-from .refusals import check_heads, positive, unsupported
+from .refusals import check_heads, invalid, positive, unsupported
 from .rope import Rope
 from .spec import LayerSpec, ModelSpec, Names
 
@@ -41,6 +41,8 @@ def _qwen3(config: Any) -> ModelSpec:
 
 
 def _phi3(config: Any) -> ModelSpec:
+    if getattr(config, "layer_types", None):  # transformers ignores them
+        raise unsupported("layer_types in Phi-3")
     names = Names(qkv=("self_attn.qkv_proj",), mlp_in=("mlp.gate_up_proj",))
     return replace(_base(config, partial_rope=True), names=names)
 
@@ -163,11 +165,14 @@ def _base(
 
 
 def _layer_kinds(config: Any, windows: bool) -> list[str]:
+    count = positive(config, "num_hidden_layers")
     if windows and getattr(config, "layer_types", None):
+        if len(config.layer_types) != count:
+            raise invalid(f"there are {len(config.layer_types)} layer_types for {count} layers")
         return list(config.layer_types)
     sliding = windows and config.sliding_window is not None
     kind = "sliding_attention" if sliding else "full_attention"
-    return [kind for _ in range(positive(config, "num_hidden_layers"))]
+    return [kind for _ in range(count)]
 
 
 def _biases(config: Any) -> dict[str, Any]:

@@ -1,5 +1,6 @@
 """Read a config.json, and refuse in one line the kinds of model that no route can serve."""
 
+import copy
 import math
 from typing import Any
 
@@ -8,6 +9,7 @@ from ...kernels.ops import Heads, StartupError
 _EXPERTS = "num_local_experts", "num_experts", "n_routed_experts", "moe_num_experts"
 _STATES = "state_size", "ssm_state_size", "mamba_d_state", "lru_width", "rescale_every"
 _GENERATORS = "ForCausalLM", "LMHeadModel", "Gemma3ForConditionalGeneration"
+_REMOTE = ", and isotoken does not run a repository's own code"
 
 
 def unsupported(what: str) -> StartupError:
@@ -22,8 +24,8 @@ def one_line(problem: object) -> str:
     return " ".join(str(problem).split())[:300]
 
 
-def is_positive(value: object) -> bool:
-    return isinstance(value, int | float) and 0 < value < math.inf
+def is_positive(value: Any) -> bool:
+    return type(value) in (int, float) and 0 < value < math.inf
 
 
 def positive(config: Any, name: str) -> Any:
@@ -47,22 +49,55 @@ def parse_config(stored: dict[str, Any]) -> Any:
 
     kind = stored.get("model_type")
     if not isinstance(kind, str) or kind not in CONFIG_MAPPING:
-        remote = ", and isotoken does not run a repository's own code" * ("auto_map" in stored)
+        remote = _REMOTE * ("auto_map" in stored)
         raise StartupError(f"model type {kind!r} is unknown to the installed transformers{remote}")
+    for part in stored, stored.get("text_config") or {}:
+        _check_spelling(part)
     try:
-        config = AutoConfig.for_model(**stored)
-        text = config.get_text_config()
+        config = AutoConfig.for_model(**_respelt(stored))
+        for part in config, config.get_text_config():
+            _refuse_other_kinds(part)
+    except StartupError:
+        raise
     except Exception as error:  # its validators raise types of their own
         raise invalid(error) from error
-    for part in config, text:
-        _refuse_other_kinds(part)
-    names = config.architectures or ["ForCausalLM"]
-    if not any(str(name).endswith(_GENERATORS) for name in names):
+    if names := stored.get("architectures"):
+        _check_architectures(names, has_code="auto_map" in stored)
+    return config
+
+
+def _respelt(stored: dict[str, Any]) -> dict[str, Any]:
+    """Not every version of transformers reads LongRoPE under its first name."""
+    stored = copy.deepcopy(stored)
+    if isinstance(scaling := stored.get("rope_scaling"), dict) and scaling.get("type") == "su":
+        scaling["type"] = "longrope"
+    return stored
+
+
+def _check_spelling(stored: object) -> None:
+    if not isinstance(stored, dict):
+        raise invalid(f"text_config is {stored!r}")
+    old, new = stored.get("rope_scaling"), stored.get("rope_parameters")
+    if isinstance(old, dict) and old and new and "rope_theta" not in stored | old:
+        # transformers would drop rope_parameters, and the model's rope_theta with them.
+        raise invalid(
+            "it has both rope_scaling and rope_parameters; move the first into the second"
+        )
+
+
+def _check_architectures(names: object, has_code: bool) -> None:
+    import transformers
+
+    if not isinstance(names, list) or not all(isinstance(name, str) for name in names):
+        raise invalid(f"architectures is {names!r}, not a list of names")
+    # Such code may borrow a known model type, and compute something else from the same tensors.
+    if has_code and set(names).isdisjoint(dir(transformers)):
+        raise StartupError(f"{names[0]} is unknown to the installed transformers{_REMOTE}")
+    if not any(name.endswith(_GENERATORS) for name in names):
         raise StartupError(
             f"{names[0]} is not a decoder-only text generator; "
             "encoders, classifiers and models for images or audio are not supported"
         )
-    return config
 
 
 def _refuse_other_kinds(config: Any) -> None:

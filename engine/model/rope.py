@@ -44,19 +44,21 @@ class Rope:
         width = int(head_width * _number(given, "partial_rotary_factor", 1))
         if width % 2 or not 0 < width <= head_width:
             raise invalid(f"RoPE would rotate {width} of a head's {head_width} values")
-        rope = cls(_number(given, "rope_theta"), width, kind)
+        rope = cls(_number(given, "rope_theta", above=1), width, kind)
         if kind == "default":
             return rope
+        if kind == "dynamic" and width == 2:  # its exponent divides by width - 2
+            raise unsupported("dynamic RoPE on a single pair")
         if kind in ("linear", "dynamic"):
             return replace(rope, factor=_number(given, "factor"), trained=max_positions)
         if kind not in ("llama3", "yarn", "longrope"):
             raise unsupported(f"the RoPE type {kind!r}")
-        trained = _number(given, "original_max_position_embeddings")
+        trained = _number(given, "original_max_position_embeddings", above=1)
         factor = _number(given, "factor", max_positions / trained)
         rope = replace(rope, factor=factor, trained=trained)
         if kind == "llama3":
-            turns = _number(given, "low_freq_factor"), _number(given, "high_freq_factor")
-            return replace(rope, band=turns)
+            low = _number(given, "low_freq_factor")
+            return replace(rope, band=(low, _number(given, "high_freq_factor", above=low)))
         return rope._as_yarn(given) if kind == "yarn" else rope._as_longrope(given)
 
     def _as_yarn(self, given: dict[str, Any]) -> Self:
@@ -141,10 +143,12 @@ class Rope:
         return np.asarray((1 - share) * slowed + share * plain, np.float32)
 
 
-def _number(given: dict[str, Any], name: str, default: float | None = None) -> float:
+def _number(
+    given: dict[str, Any], name: str, default: float | None = None, above: float = 0
+) -> float:
     value: Any = default if given.get(name) is None else given[name]
-    if not is_positive(value):
-        raise invalid(f"RoPE's {name} is {value!r}")
+    if not (is_positive(value) and value > above):
+        raise invalid(f"RoPE's {name} is {value!r}, not a number above {above}")
     return float(value)
 
 

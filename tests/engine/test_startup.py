@@ -101,6 +101,15 @@ def test_the_fingerprint_changes_with_whatever_can_change_a_reply(folder):
         ({"rms_norm_eps": float("nan")}, "rms_norm_eps"),
         ({"rope_parameters": {"rope_type": "default", "rope_theta": -1}}, "rope_theta"),
         ({"hidden_size": "wide"}, "config.json is not valid"),
+        ({"architectures": 5}, "architectures"),
+        ({"architectures": ["MyForCausalLM"], "auto_map": {"AutoModel": "a.B"}}, "own code"),
+        ({"text_config": 5}, "text_config is 5"),
+        ({"num_attention_heads": None}, "config.json is not valid"),
+        ({"model_type": "qwen2", "layer_types": ["full_attention"]}, "layer_types"),
+        ({"model_type": "phi3", "layer_types": ["full_attention"] * 2}, "layer_types in Phi-3"),
+        ({"rope_scaling": {"type": "linear", "factor": 2.0}}, "both rope_scaling and"),
+        (families.rope("yarn", factor=2.0, rope_theta=1), "rope_theta is 1"),
+        (families.rope("llama3", low_freq_factor=2.0, high_freq_factor=2.0, factor=8.0), "above 2"),
         ({"num_hidden_layers": 3}, "no tensor model.layers.2"),
         ({"intermediate_size": 171}, "but the config says (171, 102)"),
     ],
@@ -175,11 +184,12 @@ def test_a_stored_head_is_used_even_if_the_config_says_it_is_tied(tiny_llama, fo
         assert among(first, probes()[:1], []) == among(second, probes()[:1], [])
 
 
-def test_integer_weights_are_refused(folder, tiny_llama):
+@pytest.mark.parametrize("dtype", [torch.int8, torch.float8_e4m3fn], ids=str)
+def test_weights_of_eight_bits_are_refused(folder, tiny_llama, dtype):
     weights = load_file(tiny_llama / "model.safetensors")
-    weights["lm_head.weight"] = weights["lm_head.weight"].to(torch.int8)
+    weights["lm_head.weight"] = weights["lm_head.weight"].to(dtype)
     save_file(weights, folder / "model.safetensors")
-    assert "torch.int8" in refusal(folder)
+    assert str(dtype) in refusal(folder)
 
 
 @pytest.fixture
