@@ -31,7 +31,7 @@ class StoredModel:
         files = ModelFiles.open(name, revision)
         parsed = parse_config(files.json("config.json"))
         spec = FAMILIES.get(parsed.model_type, survey)(parsed)
-        return cls(files, spec, Tokenizer.load(files.folder, parsed))
+        return cls(files, spec, Tokenizer.load(files, parsed))
 
     def draft(self, name: str, length: int) -> "StoredModel":
         """Open a model that is to guess this one's tokens."""

@@ -15,6 +15,7 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from ...kernels.ops import StartupError, cache_folder
+from .files import refuse_pointer
 
 _DTYPES = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32}
 
@@ -22,7 +23,13 @@ _DTYPES = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32}
 class Checkpoint:
     def __init__(self, files: list[Path]) -> None:
         self._files = files
-        self._homes = {name: file for file in files for name in _names(file)}
+        self._homes: dict[str, Path] = {}
+        self._twins: dict[str, str] = {}  # tensors that the config ties, as `is_own` learns them
+        for file in files:
+            for name in _names(file):
+                home = self._homes.setdefault(name, file)
+                if home != file and _digest(home, name) != _digest(file, name):
+                    raise StartupError(f"{home} and {file.name} hold different values of {name}")
 
     @property
     def dtype(self) -> torch.dtype:
@@ -40,7 +47,10 @@ class Checkpoint:
         return hashlib.sha256(json.dumps(self._digests, sort_keys=True).encode()).hexdigest()
 
     def is_own(self, name: str, tied_to: str) -> bool:
-        return bool(self._find(name)) and not torch.equal(self._read(name), self._read(tied_to))
+        if not self._find(name):
+            return False
+        self._twins[tied_to] = name  # of a tied pair, some writers keep only the head
+        return not torch.equal(self._read(name), self._read(tied_to))
 
     def tensor(self, name: str, shape: tuple[int, ...], device: torch.device) -> Tensor:
         tensor = self._read(name)
@@ -57,7 +67,7 @@ class Checkpoint:
         return next((spelling for spelling in spellings if spelling in self._homes), None)
 
     def _read(self, name: str) -> Tensor:
-        if (stored := self._find(name)) is None:
+        if (stored := self._find(name) or self._find(self._twins.get(name, name))) is None:
             raise StartupError(f"the checkpoint has no tensor {name}")
         tensor = _mapped(self._homes[stored], stored)
         if tensor.dtype not in _DTYPES.values():
@@ -74,6 +84,7 @@ def _names(file: Path) -> list[str]:
         with safe_open(file, "pt") as opened:
             return list(opened.keys())
     except (SafetensorError, OSError) as error:
+        refuse_pointer(file)
         raise StartupError(f"{file} is damaged or incomplete: {error}") from error
 
 

@@ -40,7 +40,9 @@ class ChatTemplate:
         if chosen is None:
             stored = tokenizer.pretrained.chat_template
             source = stored.get("default") if isinstance(stored, dict) else stored
-            return cls(source, tokenizer) if source else None
+            if not isinstance(source, str | None):
+                raise StartupError("the model's chat template is not text; see --chat-template")
+            return cls(source.removeprefix("\ufeff"), tokenizer) if source else None
         template = cls(chosen if "{{" in chosen or "{%" in chosen else _read(chosen), tokenizer)
         try:
             template.render(Chat.checked(messages=[{"role": "user", "content": "Hello"}]))

@@ -8,10 +8,12 @@ import re
 import threading
 from contextlib import AbstractContextManager, nullcontext
 from functools import cached_property
-from pathlib import Path
+from importlib.util import find_spec
 from typing import Any, Self
 
 from ...kernels.ops import StartupError
+from ..model.files import ModelFiles, refuse_pointer
+from ..model.refusals import one_line
 from .stream import TextStream
 
 _VOCABULARY_FILES = "tokenizer.json", "tokenizer.model", "vocab.json"
@@ -32,19 +34,28 @@ class Tokenizer:
         self.longest_piece = max(map(len, self.pieces))
 
     @classmethod
-    def load(cls, folder: Path, config: Any) -> Self | None:
-        """None if the folder has no tokenizer."""
-        from transformers import AutoTokenizer
-
-        if not any((folder / name).exists() for name in _VOCABULARY_FILES):
+    def load(cls, files: ModelFiles, config: Any) -> Self | None:
+        """None if the model has no tokenizer."""
+        problem = f"cannot load the tokenizer of {files.name}"
+        source = next((name for name in _VOCABULARY_FILES if name in files.listed), None)
+        if source is None:
+            if "tokenizer_config.json" in files.listed:
+                raise StartupError(f"{problem}: it has none of {', '.join(_VOCABULARY_FILES)}")
             return None
-        try:
-            return cls(
-                AutoTokenizer.from_pretrained(folder, config=config, trust_remote_code=False)
+        refuse_pointer(files.folder / source)
+        if source == "tokenizer.model" and not _reads_sentencepiece():
+            raise StartupError(
+                f"{problem}: a tokenizer.model alone needs `pip install sentencepiece protobuf`"
             )
+        try:
+            tokenizer = cls(pretrained := _pretrained(files, config))
         except Exception as error:  # the loaders raise all kinds, the bare Exception included
-            reason = str(error).strip().partition("\n")[0]
-            raise StartupError(f"cannot load the tokenizer in {folder}: {reason}") from error
+            remote = "trust_remote_code" in str(error)
+            reason = "isotoken does not run a repository's own code" if remote else one_line(error)
+            raise StartupError(f"{problem}: {reason}") from error
+        if not pretrained.chat_template:  # a model that also takes images may keep it here alone
+            pretrained.chat_template = files.json("chat_template.json").get("chat_template")
+        return tokenizer
 
     def encode(self, text: str, add_special_tokens: bool) -> list[int]:
         with _turn(text):  # the batch call releases the GIL, so other threads carry on
@@ -81,8 +92,7 @@ class Tokenizer:
         return self.pieces[token]
 
     def _all_pieces(self) -> list[bytes]:
-        decoder = self._backend.decoder
-        recipe = decoder.__getstate__().decode() if decoder else ""
+        recipe = _decoding(self.pretrained)
         byte_level, byte_fallback = '"ByteLevel"' in recipe, '"ByteFallback"' in recipe
         alphabet, vocabulary = _byte_alphabet(), self._backend.get_vocab()
         pieces = [b""] * (max(vocabulary.values()) + 1)
@@ -107,6 +117,28 @@ class Tokenizer:
     def _join(self, names: list[str]) -> str:
         decoder = self._backend.decoder
         return str(decoder.decode(names)) if decoder else " ".join(names)
+
+
+def _pretrained(files: ModelFiles, config: Any) -> Any:
+    from transformers import AutoTokenizer, PreTrainedTokenizerFast
+
+    loaded = AutoTokenizer.from_pretrained(files.folder, config=config, trust_remote_code=False)
+    # Some byte-level tokenizers name Llama 2's class, which would rebuild them to drop all spaces.
+    if "ByteLevel" not in _decoding(loaded) and "ByteLevel" in str(
+        files.json("tokenizer.json").get("decoder")
+    ):
+        return PreTrainedTokenizerFast.from_pretrained(files.folder)
+    return loaded
+
+
+def _decoding(pretrained: Any) -> str:
+    """The steps of its decoder, as JSON."""
+    decoder = pretrained.backend_tokenizer.decoder
+    return str(decoder.__getstate__().decode()) if decoder else ""
+
+
+def _reads_sentencepiece() -> bool:
+    return all(map(find_spec, ["sentencepiece", "google", "google.protobuf"]))
 
 
 def _turn(text: str) -> AbstractContextManager[object]:
