@@ -1,7 +1,7 @@
 # `make serve` and `make test` each create the environment in .venv if it is missing.
 #
 #   make serve ARGS="Qwen/Qwen3-0.6B --port 8001"
-#   make test ARGS="-k promise"
+#   make test ARGS="-k promise"          # add "-n 0 -s" to see what tests print
 #   make serve TORCH="torch==2.13.0"     # choose the torch that a new environment gets
 
 PYTHON ?= python3
@@ -9,6 +9,8 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 # Any torch from 2.11 on works. This is the release that CI tests.
 TORCH ?= torch==2.13.0
+# Most tests use tiny models, so two files side by side are quicker than two threads in one.
+ONE_THREAD := OMP_NUM_THREADS=1 GOMP_SPINCOUNT=2000
 
 .PHONY: serve test lint
 
@@ -16,7 +18,7 @@ serve: $(VENV)/installed
 	exec $(BIN)/isotoken serve $(ARGS)
 
 test: $(VENV)/installed-dev
-	$(BIN)/pytest $(ARGS)
+	$(ONE_THREAD) $(BIN)/pytest -n 2 --dist loadfile $(ARGS)
 
 lint: $(VENV)/installed-dev
 	$(BIN)/ruff check .

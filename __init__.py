@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from .engine.llm import LLM, GenerationError, Result
+    from .engine.ranks.group import RankLost
     from .engine.request import ChoiceScore, Completion, Selection
     from .kernels.errors import StartupError
     from .sampler.errors import RequestError
@@ -15,6 +16,7 @@ __all__ = [
     "ChoiceScore",
     "Completion",
     "GenerationError",
+    "RankLost",
     "RequestError",
     "Result",
     "SamplingParams",
@@ -27,6 +29,7 @@ _HOMES = {
     "ChoiceScore": ".engine.request",
     "Completion": ".engine.request",
     "GenerationError": ".engine.llm",
+    "RankLost": ".engine.ranks.group",
     "RequestError": ".sampler.errors",
     "Result": ".engine.llm",
     "SamplingParams": ".sampler.params",

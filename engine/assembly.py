@@ -65,6 +65,13 @@ class Assembly:
         drafts = [served.draft(str(config.spec_model), self.capacity.length)] if has_draft else []
         self._sources = list(map(self._source, [served, *drafts]))
         self.dtype = self._sources[0].dtype
+        if (
+            self.device.type == "cuda"
+            and self.dtype == torch.float32
+            and config.dtype == "auto"
+            and not config.portable
+        ):
+            _log.warning("fp32 weights use no tensor cores; --dtype bfloat16 is many times faster")
 
     def assemble(self, group: Group | None, first: Callable[..., Runner] = Runner) -> Assembled:
         """Load the models, check their kernels, allocate their caches and capture their graphs.

@@ -14,13 +14,13 @@ import traffic
 from harness import batch_of, ops_for, same_bits
 from traffic import among, generate, probes, promised
 
-from isotoken import LLM, SamplingParams, StartupError
+from isotoken import LLM, RankLost, SamplingParams, StartupError
 from isotoken.engine import startup
 from isotoken.engine.assembly import Assembly
 from isotoken.engine.model.loader import Loader
 from isotoken.engine.model.plans import Compute
 from isotoken.engine.model.shard import Shard
-from isotoken.engine.ranks.group import Group, RankLost
+from isotoken.engine.ranks.group import Group
 from isotoken.engine.stored import StoredModel
 from isotoken.kernels.ops import PENDING
 

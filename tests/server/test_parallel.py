@@ -16,15 +16,20 @@ def has_ended(process):
         return True
 
 
-def test_a_rank_that_dies_while_the_server_is_idle_ends_it_and_the_other_ranks(tiny_qwen3):
-    with Server(tiny_qwen3, "--device", "cpu", "--tensor-parallel-size", 4) as server:
+def test_a_rank_that_dies_while_the_server_is_idle_ends_it_and_the_other_ranks(
+    tiny_qwen3, tmp_path
+):
+    flags = "--device", "cpu", "--tensor-parallel-size", 4
+    with Server(tiny_qwen3, *flags, environment={"TMPDIR": str(tmp_path)}) as server:
         assert server.ask(prompt="Tea", max_tokens=3, ignore_eos=True)["usage"]["total_tokens"] > 3
         ranks = [server.engine_process, *server.engine_process.children()]
         assert len(ranks) == 4
+        [meeting] = tmp_path.glob("isotoken-ranks-*")
         ranks[2].kill()
         assert server.process.wait(30) == 1
         assert "rank has died" in server.log
         eventually(lambda: all(map(has_ended, ranks)), seconds=30)
+    assert not meeting.exists()
 
 
 def test_ranks_of_two_torchruns_join_and_give_one_ranks_bits(tiny_llama):

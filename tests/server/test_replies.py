@@ -3,6 +3,7 @@
 import json
 import random
 from concurrent.futures import ThreadPoolExecutor
+from itertools import accumulate
 
 import pytest
 from servers import CHAT, COMPLETIONS, joined, without_nulls
@@ -40,10 +41,15 @@ def test_joined_chunks_equal_the_plain_reply(small, seed):
     assert {chunk["system_fingerprint"] for chunk in chunks} == {plain["system_fingerprint"]}
 
 
-def test_a_completion_has_one_chunk_for_each_token(small):
+def test_each_chunk_of_a_completion_has_tokens_and_their_running_count(small):
+    """The first comes alone. Later ones are joined if the machine is so busy that HTTP lags."""
     options = {"include_usage": True, "continuous_usage_stats": True}
-    chunks = small.chunks(prompt="a", max_tokens=5, ignore_eos=True, stream_options=options)
-    assert [chunk["usage"]["completion_tokens"] for chunk in chunks] == [1, 2, 3, 4, 5, 5]
+    fields = {"max_tokens": 5, "ignore_eos": True, "return_token_ids": True}
+    *chunks, last = small.chunks(prompt="a", **fields, stream_options=options)
+    sizes = [len(chunk["choices"][0]["token_ids"]) for chunk in chunks]
+    assert sizes[0] == min(sizes) == 1
+    assert [chunk["usage"]["completion_tokens"] for chunk in chunks] == list(accumulate(sizes))
+    assert sum(sizes) == last["usage"]["completion_tokens"] == 5
 
 
 def test_the_server_and_llm_agree(small, tiny_sentencepiece, device):
