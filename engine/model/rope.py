@@ -54,7 +54,8 @@ class Rope:
         if kind not in ("llama3", "yarn", "longrope"):
             raise unsupported(f"the RoPE type {kind!r}")
         trained = _number(given, "original_max_position_embeddings", above=1)
-        factor = _number(given, "factor", max_positions / trained)
+        # Llama 3's factor is not the ratio of the lengths, so it has no default.
+        factor = _number(given, "factor", None if kind == "llama3" else max_positions / trained)
         rope = replace(rope, factor=factor, trained=trained)
         if kind == "llama3":
             low = _number(given, "low_freq_factor")

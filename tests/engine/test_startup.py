@@ -110,6 +110,7 @@ def test_the_fingerprint_changes_with_whatever_can_change_a_reply(folder):
         ({"rope_scaling": {"type": "linear", "factor": 2.0}}, "both rope_scaling and"),
         (families.rope("yarn", factor=2.0, rope_theta=1), "rope_theta is 1"),
         (families.rope("llama3", low_freq_factor=2.0, high_freq_factor=2.0, factor=8.0), "above 2"),
+        (families.rope("llama3", low_freq_factor=1, high_freq_factor=4, factor=None), "factor is"),
         ({"num_hidden_layers": 3}, "no tensor model.layers.2"),
         ({"intermediate_size": 171}, "but the config says (171, 102)"),
     ],
