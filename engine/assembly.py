@@ -19,6 +19,7 @@ from .model.hosted.outline import refusing
 from .model.hosted.survey import HostedSpec
 from .model.loader import Loader
 from .model.model import Model
+from .model.refusals import one_line
 from .model.runner import Capacity, Runner, matrix_uses
 from .model.shard import Shard, check_ranks
 from .model.spec import ModelSpec
@@ -56,7 +57,9 @@ class Assembly:
         self.served = served = StoredModel.open(config.model, config.revision)
         _check_route(config, served.spec)
         tokens = config.max_num_batched_tokens or _STEP_TOKENS[self.device.type]
-        self.capacity = Capacity(config.max_num_seqs, tokens, _max_length(config, served.spec))
+        self.capacity = Capacity(
+            config.max_num_seqs, tokens, served.max_length(config.max_model_len)
+        )
         memory.check_requested(config, self.capacity.length)
         self.template = ChatTemplate.load(served.tokenizer, config.chat_template)
         self.vocabulary = served.vocabulary()
@@ -65,12 +68,8 @@ class Assembly:
         drafts = [served.draft(str(config.spec_model), self.capacity.length)] if has_draft else []
         self._sources = list(map(self._source, [served, *drafts]))
         self.dtype = self._sources[0].dtype
-        if (
-            self.device.type == "cuda"
-            and self.dtype == torch.float32
-            and config.dtype == "auto"
-            and not config.portable
-        ):
+        unasked = config.dtype == "auto" and not config.portable
+        if unasked and self.device.type == "cuda" and self.dtype == torch.float32:
             _log.warning("fp32 weights use no tensor cores; --dtype bfloat16 is many times faster")
 
     def assemble(self, group: Group | None, first: Callable[..., Runner] = Runner) -> Assembled:
@@ -104,7 +103,7 @@ class Assembly:
     def _provenance(self, model: Model, source: _Source) -> Provenance:
         files, arithmetic = self.served.files, arithmetic_of(model)
         identity = fingerprint(
-            folder=files.folder,
+            files=files.defining(),
             weights_digest=source.weights.digest,
             chat_template=self.template.source if self.template else None,
             eos_ids=self.vocabulary.eos_ids,
@@ -127,10 +126,8 @@ class Assembly:
         return blocks
 
     def _source(self, stored: StoredModel) -> _Source:
-        weights, name = (
-            stored.weights(dummy=self._config.load_format == "dummy"),
-            self._config.dtype,
-        )
+        weights = stored.weights(dummy=self._config.load_format == "dummy")
+        name = self._config.dtype
         return _Source(stored.spec, weights, weights.dtype if name == "auto" else DTYPES[name])
 
     def _load(self, source: _Source, shard: Shard) -> Model:
@@ -138,13 +135,19 @@ class Assembly:
         threads, shown = threads_of(config, self._place), self._place.rank == 0
         ops = open_ops(self.device, source.dtype, shard.heads(spec.heads), _mode(config), threads)
         ops.activate()
+        model: Model
         if isinstance(spec, ModelSpec):
             with progress("Loading weights", len(spec.layers), shown) as done:
-                return Loader(spec, ops, source.weights, source.dtype, shard).decoder(length, done)
-        with refusing(spec.config):
-            model = Hosted(spec, ops, source.weights, source.dtype)
-            with progress("Loading weights", len(model.modules)) as done:
-                model.load(length, done)
+                model = Loader(spec, ops, source.weights, source.dtype, shard).decoder(length, done)
+        else:
+            with refusing(spec.config):
+                model = Hosted(spec, ops, source.weights, source.dtype)
+                with progress("Loading weights", len(model.modules)) as done:
+                    model.load(length, done)
+        if shown and (unused := source.weights.unused):
+            _log.warning(
+                "The config leaves %d stored tensors unused: %s", len(unused), one_line(unused)
+            )
         return model
 
     def _check(self, model: Model) -> tuple[Ladder | None, bool]:
@@ -190,28 +193,3 @@ def _check_route(config: EngineConfig, spec: ModelSpec | HostedSpec) -> None:
         raise StartupError(
             f"{spec.config.model_type} takes the transformers route, which {problem}"
         )
-
-
-def _max_length(config: EngineConfig, spec: ModelSpec | HostedSpec) -> int:
-    if config.max_model_len is not None and config.max_model_len > spec.longest:
-        raise StartupError(
-            f"max_model_len is {config.max_model_len}, but this model has only "
-            f"{spec.longest} positions"
-        )
-    length = config.max_model_len or spec.max_positions
-    if (short := _longrope_border(spec)) and length > short:
-        _log.warning(
-            "LongRoPE's factors for long texts apply to every text, since max_model_len is %d. "
-            "--max-model-len %d gives those for short texts",
-            *(length, short),
-        )
-    return length
-
-
-def _longrope_border(spec: ModelSpec | HostedSpec) -> float | None:
-    if isinstance(spec, ModelSpec):
-        rope = spec.layers[0].rope
-        return rope.trained if rope and rope.kind == "longrope" else None
-    given = getattr(spec.config, "rope_parameters", None) or {}
-    is_longrope = given.get("rope_type") == "longrope"
-    return given.get("original_max_position_embeddings") if is_longrope else None

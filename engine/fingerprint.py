@@ -8,7 +8,6 @@ from importlib.metadata import version
 from pathlib import Path
 
 from ..kernels.ops import NUMERICS_VERSION, Mode, gpu_libraries, host_libraries
-from .model.files import DEFINING_FILES
 from .model.hosted.model import Hosted
 from .model.model import Model
 
@@ -34,7 +33,7 @@ def arithmetic_of(model: Model) -> str:
 
 def fingerprint(
     *,
-    folder: Path,
+    files: Collection[Path],
     weights_digest: str,
     chat_template: str | None,
     eos_ids: Collection[int],
@@ -42,12 +41,11 @@ def fingerprint(
     max_model_len: int,
     arithmetic: str,
 ) -> str:
-    paths = (folder / name for name in DEFINING_FILES)
     parts = {
         "numerics": NUMERICS_VERSION,
         "arithmetic": arithmetic,
         "weights": weights_digest,
-        "files": {p.name: hashlib.sha256(p.read_bytes()).hexdigest() for p in paths if p.is_file()},
+        "files": {p.name: hashlib.sha256(p.read_bytes()).hexdigest() for p in files},
         "chat_template": chat_template,
         "eos_ids": sorted(eos_ids),
         "dtype": dtype,

@@ -5,6 +5,7 @@ import time
 from collections.abc import Callable
 from contextlib import ExitStack
 from functools import partial
+from typing import NoReturn
 
 import torch
 
@@ -27,11 +28,13 @@ _log = logging.getLogger(__name__)
 
 _SPEC_TOKENS = 4
 
+GiveUp = Callable[[str], NoReturn]  # takes the reason
+
 
 def start_engine(
     config: EngineConfig,
     share: Callable[[Intake], None] = lambda _: None,
-    on_rank_lost: Callable[[str], None] = lambda _: None,
+    on_rank_lost: GiveUp | None = None,
 ) -> Engine:
     """`share` gets the intake before the weights load, so that a server can prepare meanwhile.
 
@@ -57,7 +60,7 @@ def follow_unless_first(config: EngineConfig) -> None:
 
 
 def _start(
-    config: EngineConfig, share: Callable[[Intake], None], on_rank_lost: Callable[[str], None]
+    config: EngineConfig, share: Callable[[Intake], None], on_rank_lost: GiveUp | None
 ) -> Engine:
     began, place = time.monotonic(), place_of(config)
     assembly = Assembly(config, place)
@@ -82,16 +85,19 @@ def _start(
 
 
 def _assemble_with_ranks(
-    config: EngineConfig, place: Place, assembly: Assembly, on_rank_lost: Callable[[str], None]
+    config: EngineConfig, place: Place, assembly: Assembly, on_rank_lost: GiveUp | None
 ) -> Assembled:
     ranks, running = ExitStack(), False
+    followers = ranks.enter_context(ExitStack())
 
     def ended() -> None:
-        if running and group.lost is not None:
+        if running and group.lost is not None and on_rank_lost is not None:
+            followers.close()
             on_rank_lost(group.lost)
 
     try:
-        group = ranks.enter_context(lead(config, place, assembly.uses_nccl))
+        group = lead(config, place, assembly.uses_nccl, followers)
+        ranks.callback(group.close)
         group.watch(ended)
         parts = assembly.assemble(group, partial(Leader, group, ranks))
         running = True

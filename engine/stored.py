@@ -1,5 +1,6 @@
 """A model as it is stored: all that can be known, or refused, before a weight is loaded."""
 
+import logging
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -16,6 +17,8 @@ from .model.refusals import parse_config
 from .model.spec import ModelSpec
 from .model.weights import Weights
 from .text.tokenizer import Tokenizer
+
+_log = logging.getLogger(__name__)
 
 DTYPES = {"bfloat16": torch.bfloat16, "float16": torch.float16, "float32": torch.float32}
 
@@ -56,6 +59,20 @@ class StoredModel:
             )
         return draft
 
+    def max_length(self, asked: int | None) -> int:
+        if asked is not None and asked > self.spec.longest:
+            raise StartupError(
+                f"max_model_len is {asked}, but this model has only {self.spec.longest} positions"
+            )
+        length = asked or self.spec.max_positions
+        if (short := _longrope_border(self.spec)) and length > short:
+            _log.warning(
+                "LongRoPE's factors for long texts apply to every text, since max_model_len is %d. "
+                "--max-model-len %d gives those for short texts",
+                *(length, short),
+            )
+        return length
+
     def vocabulary(self) -> Vocabulary:
         size, tokenizer = self.spec.vocabulary, self.tokenizer
         config = self.files.json("config.json")
@@ -79,3 +96,12 @@ class StoredModel:
         stored = self.files.json("config.json")
         name = stored.get("dtype") or stored.get("torch_dtype")
         return DummyWeights(DTYPES.get(str(name), torch.bfloat16))
+
+
+def _longrope_border(spec: ModelSpec | HostedSpec) -> float | None:
+    if isinstance(spec, ModelSpec):
+        rope = spec.layers[0].rope
+        return rope.trained if rope and rope.kind == "longrope" else None
+    given = getattr(spec.config, "rope_parameters", None) or {}
+    is_longrope = given.get("rope_type") == "longrope"
+    return given.get("original_max_position_embeddings") if is_longrope else None

@@ -5,6 +5,7 @@ import hashlib
 import json
 import math
 import os
+import re
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property
@@ -18,6 +19,8 @@ from ...kernels.ops import StartupError, cache_folder
 from .files import refuse_pointer
 
 _DTYPES = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32}
+# A vision tower, and the masks and frequencies that older versions of transformers saved.
+_SPARE = re.compile(r"vision_tower|multi_modal|inv_freq$|(attn|attention)\.(masked_)?bias$")
 
 
 class Checkpoint:
@@ -25,6 +28,7 @@ class Checkpoint:
         self._files = files
         self._homes: dict[str, Path] = {}
         self._twins: dict[str, str] = {}  # tensors that the config ties, as `is_own` learns them
+        self._used: set[str] = set()
         for file in files:
             for name in _names(file):
                 home = self._homes.setdefault(name, file)
@@ -45,6 +49,10 @@ class Checkpoint:
     @property
     def digest(self) -> str:
         return hashlib.sha256(json.dumps(self._digests, sort_keys=True).encode()).hexdigest()
+
+    @property
+    def unused(self) -> list[str]:
+        return sorted(name for name in self._homes.keys() - self._used if not _SPARE.search(name))
 
     def is_own(self, name: str, tied_to: str) -> bool:
         if not self._find(name):
@@ -69,6 +77,7 @@ class Checkpoint:
     def _read(self, name: str) -> Tensor:
         if (stored := self._find(name) or self._find(self._twins.get(name, name))) is None:
             raise StartupError(f"the checkpoint has no tensor {name}")
+        self._used.add(stored)
         tensor = _mapped(self._homes[stored], stored)
         if tensor.dtype not in _DTYPES.values():
             raise StartupError(f"{name} is {tensor.dtype}; only bf16, fp16 and fp32 are supported")

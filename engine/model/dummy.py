@@ -17,7 +17,7 @@ class DummyWeights:
     digest = "dummy: four uniforms from a hash of name and index, deviation 0.02"
 
     def __init__(self, dtype: torch.dtype) -> None:
-        self.dtype = dtype
+        self.dtype, self.unused = dtype, list[str]()
 
     def is_own(self, name: str, tied_to: str) -> bool:
         return False

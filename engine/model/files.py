@@ -21,7 +21,7 @@ from .refusals import one_line
 _log = logging.getLogger(__name__)
 
 # With the weights, these decide a reply, so the fingerprint covers them.
-DEFINING_FILES = (
+_DEFINING = (
     "config.json",
     "tokenizer.json",
     "tokenizer.model",
@@ -35,7 +35,7 @@ DEFINING_FILES = (
 )
 _INDEX, _SINGLE = "model.safetensors.index.json", "model.safetensors"
 _ADAPTER = "adapter_config.json"
-_SMALL = *DEFINING_FILES, "generation_config.json", _INDEX
+_SMALL = *_DEFINING, "generation_config.json", _INDEX
 # transformers leaves these out of a cache when other files say the same.
 _SPARE = "tokenizer.model", "vocab.json", "merges.txt", "chat_template.json"
 _OTHER_FORMS = {
@@ -97,6 +97,12 @@ class ModelFiles:
         if not isinstance(contents, dict):
             raise StartupError(f"{path} does not hold a JSON object")
         return contents
+
+    def defining(self) -> list[Path]:
+        """The small files that decide a reply. Spare ones do not count: a cache may lack them."""
+        spare = _SPARE if (self.folder / "tokenizer.json").is_file() else ()
+        paths = (self.folder / name for name in _DEFINING if name not in spare)
+        return [path for path in paths if path.is_file()]
 
     def weight_files(self) -> list[Path]:
         """As in transformers, a single file wins over an index, which may be left from before."""

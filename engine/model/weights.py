@@ -15,6 +15,10 @@ class Weights(Protocol):
     def digest(self) -> str:
         """Of the tensors' contents, however they are split into files."""
 
+    @property
+    def unused(self) -> list[str]:
+        """Stored weights of the text model that nothing has asked for so far."""
+
     def is_own(self, name: str, tied_to: str) -> bool:
         """Whether a tensor that the config ties to another is stored, and differs from it."""
 

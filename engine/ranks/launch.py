@@ -7,8 +7,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
 from datetime import timedelta
 from typing import Any
 
@@ -50,13 +49,9 @@ def meet(place: Place, nccl: bool, store: Any = None) -> Group:
         raise StartupError(f"the ranks cannot connect: {one_line(error)}") from error
 
 
-@contextmanager
-def lead(config: EngineConfig, place: Place, nccl: bool) -> Iterator[Group]:
-    """Rank 0's group. Leaving the block ends the other ranks."""
-    with ExitStack() as stack:
-        group = meet(place, nccl, None if under_torchrun() else _start_followers(config, stack))
-        stack.callback(group.close)
-        yield group
+def lead(config: EngineConfig, place: Place, nccl: bool, followers: ExitStack) -> Group:
+    """Rank 0's group. Closing `followers` ends any ranks that had to be started."""
+    return meet(place, nccl, None if under_torchrun() else _start_followers(config, followers))
 
 
 def _start_followers(config: EngineConfig, stack: ExitStack) -> Any:

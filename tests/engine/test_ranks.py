@@ -15,7 +15,7 @@ from harness import batch_of, ops_for, same_bits
 from traffic import among, generate, probes, promised
 
 from isotoken import LLM, RankLost, SamplingParams, StartupError
-from isotoken.engine import startup
+from isotoken.engine import assembly, startup
 from isotoken.engine.assembly import Assembly
 from isotoken.engine.model.loader import Loader
 from isotoken.engine.model.plans import Compute
@@ -131,6 +131,12 @@ def test_another_ranks_reason_for_failing_is_reported(tiny_llama, monkeypatch):
     assert not followers()
 
 
+def test_ranks_with_different_fingerprints_are_refused(tiny_llama, monkeypatch):
+    monkeypatch.setattr(assembly, "fingerprint", lambda **_: "as if from other weights")
+    with pytest.raises(StartupError, match="rank 1 differs from rank 0"):
+        LLM(tiny_llama, device="cpu", tensor_parallel_size=2)
+
+
 @pytest.mark.gpu
 def test_a_group_of_one_gathers_through_nccl_inside_cuda_graphs(tiny_llama, monkeypatch):
     """That is as far as one GPU can try NCCL."""
@@ -140,7 +146,7 @@ def test_a_group_of_one_gathers_through_nccl_inside_cuda_graphs(tiny_llama, monk
 
     def in_a_group(self, group, *rest):
         if group is None:
-            return startup._assemble_with_ranks(self._config, self._place, self, print)
+            return startup._assemble_with_ranks(self._config, self._place, self, None)
         assert group._nccl is not None
         return assemble(self, group, *rest)
 

@@ -41,6 +41,7 @@ def refusal(model, **options):
 def test_the_fingerprint_ignores_paths_shards_and_capacity(tiny_llama, folder, tmp_path):
     sharded = models.write_tiny(tmp_path / "sharded", "llama", shard="100KB")
     assert len(list(sharded.glob("*.safetensors"))) > 1
+    (folder / "merges.txt").write_text("")  # spare, beside a tokenizer.json
     capacity = {
         "max_num_seqs": 3,
         "kv_cache_tokens": 2000,
@@ -177,6 +178,14 @@ def test_older_config_spellings_and_a_byte_order_mark_give_the_same_replies(tmp_
     (old / "config.json").write_text(json.dumps(config, indent=1), "utf-8-sig", newline="\r\n")
     with LLM(new, device="cpu") as first, LLM(old, device="cpu") as second:
         assert among(first, probes()[:3], []) == among(second, probes()[:3], [])
+
+
+def test_tensors_that_the_config_leaves_unused_get_a_warning(folder, caplog):
+    fingerprint(folder)
+    assert "unused" not in caplog.text
+    edit(folder / "config.json", num_hidden_layers=1)
+    fingerprint(folder)
+    assert "9 stored tensors unused: ['model.layers.1." in caplog.text
 
 
 def test_a_stored_head_is_used_even_if_the_config_says_it_is_tied(tiny_llama, folder):
