@@ -9,7 +9,7 @@ from contextlib import contextmanager, suppress
 import psutil
 import pytest
 from clusters import Cluster, can_make_namespaces, local_config
-from servers import CHAT, COMPLETIONS, eventually, joined
+from servers import CHAT, COMPLETIONS, eventually, has_ended, joined
 
 from isotoken import LLM, SamplingParams
 
@@ -51,12 +51,6 @@ def cluster(model, request):
 def engine_of(replica):
     [engine] = [each for each in replica.children() if "isotoken.server.worker" in each.cmdline()]
     return engine
-
-
-def has_ended(process):
-    with suppress(psutil.NoSuchProcess):
-        return process.status() == psutil.STATUS_ZOMBIE
-    return True
 
 
 @contextmanager

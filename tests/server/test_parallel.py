@@ -4,16 +4,9 @@ import socket
 import sys
 
 import psutil
-from servers import Server, eventually
+from servers import Server, eventually, has_ended
 
 from isotoken import LLM, SamplingParams
-
-
-def has_ended(process):
-    try:
-        return process.status() == psutil.STATUS_ZOMBIE
-    except psutil.NoSuchProcess:
-        return True
 
 
 def test_a_rank_that_dies_while_the_server_is_idle_ends_it_and_the_other_ranks(

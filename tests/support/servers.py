@@ -26,6 +26,13 @@ def eventually(condition, seconds=60):
     return result
 
 
+def has_ended(process):
+    try:
+        return process.status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
+
+
 class Server:
     def __init__(self, *arguments, command=ISOTOKEN, environment=None, wait=True):
         self._folder = tempfile.TemporaryDirectory()
