@@ -12,6 +12,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator
 
 from ..engine.request import Request, Update
+from ..engine.text.chat import is_template
 from ..sampler.options import first_problem
 from .bodies import Addressed, ChatBody, CompletionBody, GenerationBody, SelectBody
 
@@ -51,8 +52,7 @@ class Setup(_Stored):
     @field_validator("chat_template")
     @classmethod
     def _is_no_path(cls, text: str | None) -> str | None:
-        """The engine takes any other text for the name of a file, and would read it."""
-        if text is not None and "{{" not in text and "{%" not in text:
+        if text is not None and not is_template(text):
             raise ValueError("must be the text of a Jinja template")
         return text
 

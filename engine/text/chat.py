@@ -43,7 +43,7 @@ class ChatTemplate:
             if not isinstance(source, str | None):
                 raise StartupError("the model's chat template is not text; see --chat-template")
             return cls(source.removeprefix("\ufeff"), tokenizer) if source else None
-        template = cls(chosen if "{{" in chosen or "{%" in chosen else _read(chosen), tokenizer)
+        template = cls(chosen if is_template(chosen) else _read(chosen), tokenizer)
         try:
             template.render(Chat.checked(messages=[{"role": "user", "content": "Hello"}]))
         except RequestError as error:
@@ -98,6 +98,11 @@ class ChatTemplate:
             ) from None
         parts = [[directive, today.strftime(directive)] for directive in _DIRECTIVES]
         return {**given, "date_parts": parts}
+
+
+def is_template(chosen: str) -> bool:
+    """Any other value of `chat_template` is taken for the name of a file, which is then read."""
+    return "{{" in chosen or "{%" in chosen
 
 
 def _read(path: str) -> str:
