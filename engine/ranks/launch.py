@@ -4,7 +4,6 @@ import itertools
 import json
 import os
 import subprocess
-import sys
 import tempfile
 import time
 from contextlib import ExitStack
@@ -12,6 +11,7 @@ from datetime import timedelta
 from typing import Any
 
 from ...kernels.ops import StartupError
+from ..children import start_child
 from ..config import EngineConfig
 from ..model.refusals import one_line
 from .group import Group, Place, dist
@@ -59,12 +59,8 @@ def _start_followers(config: EngineConfig, stack: ExitStack) -> Any:
     folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="isotoken-ranks-"))
     store, followers = dist.FileStore(path := os.path.join(folder, "store")), {}
     for rank in range(1, config.tensor_parallel_size):
-        # -P keeps the working directory off its import path. It ends when its stdin closes.
-        command = [sys.executable, "-P", "-m", f"{__package__}.follower"]
-        environment = {"GOMP_SPINCOUNT": "2000", **os.environ}
-        process = stack.enter_context(
-            subprocess.Popen(command, stdin=subprocess.PIPE, env=environment)
-        )
+        # It ends when its stdin closes.
+        process = stack.enter_context(start_child(f"{__package__}.follower", stdin=subprocess.PIPE))
         stack.callback(process.kill)
         assert process.stdin is not None
         process.stdin.write(json.dumps([config.model_dump(), rank, path]).encode() + b"\n")
