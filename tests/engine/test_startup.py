@@ -188,6 +188,11 @@ def test_tensors_that_the_config_leaves_unused_get_a_warning(folder, caplog):
     assert "9 stored tensors unused: ['model.layers.1." in caplog.text
 
 
+def test_a_draft_whose_learned_positions_end_too_soon_is_refused(tiny_llama, tmp_path):
+    draft = models.write_tiny(tmp_path, "gpt2", max_position_embeddings=256)
+    assert "pass --max-model-len 256" in refusal(tiny_llama, spec_model=draft)
+
+
 def test_a_stored_head_is_used_even_if_the_config_says_it_is_tied(tiny_llama, folder):
     edit(folder / "config.json", tie_word_embeddings=True)
     with LLM(tiny_llama, device="cpu") as first, LLM(folder, device="cpu") as second:
