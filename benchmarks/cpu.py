@@ -11,8 +11,8 @@ import torch
 import typer
 
 from isotoken import LLM, SamplingParams
+from isotoken.engine.checkpoint.files import ModelFiles
 from isotoken.engine.config import DEFAULT_MODEL
-from isotoken.engine.model.files import ModelFiles
 from isotoken.kernels.ops import BLOCK
 
 from .floor import cache_values

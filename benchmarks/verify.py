@@ -12,11 +12,11 @@ import typer
 
 from isotoken import LLM
 from isotoken.engine.config import EngineConfig
-from isotoken.server.bodies import CompletionBody
-from isotoken.server.completions import TextFormat
-from isotoken.server.journal import Journal
-from isotoken.server.recorder import Recorder
-from isotoken.server.render import whole_reply
+from isotoken.server.api.bodies import CompletionBody
+from isotoken.server.api.completions import TextFormat
+from isotoken.server.api.render import whole_reply
+from isotoken.server.record.journal import Journal
+from isotoken.server.record.recorder import Recorder
 from isotoken.server.verify.lines import read_lines, record_on
 from isotoken.server.verify.recompute import recompute
 from isotoken.server.verify.verdict import Outcome

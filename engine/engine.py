@@ -6,21 +6,21 @@ from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 
 from ..sampler.reading import Reading
-from .decode.beam import BeamSearch
-from .decode.generate import Generate
-from .decode.replay import Replay
-from .decode.score import Score
-from .decode.select import Select
-from .decode.speculation import Speculator
-from .decode.task import Task, TaskFailed, Toolkit
 from .fingerprint import Provenance
+from .grammar.masks import Masks
 from .intake import Intake
-from .masks import Masks
-from .model.runner import Launched, Runner, Trunk
 from .request import Request, Update
+from .run.runner import Launched, Runner, Trunk
 from .schedule.scheduler import Scheduler
 from .schedule.sequence import Sequence, Span
+from .speculation.speculator import Speculator
 from .stats import Milestones, Stats
+from .tasks.beam import BeamSearch
+from .tasks.generate import Generate
+from .tasks.replay import Replay
+from .tasks.score import Score
+from .tasks.select import Select
+from .tasks.task import Task, TaskFailed, Toolkit
 
 
 @dataclass(frozen=True)
@@ -128,7 +128,7 @@ class Engine:
             salt = hashlib.sha256((request.sampling.cache_salt or "").encode()).digest()
         else:  # its own sequences still share its prompt
             salt = b"request %d" % request.id
-        if request.menu is not None:
+        if request.select is not None:
             return Select(request, salt)
         if request.max_tokens == 0:
             return Score(request, salt)

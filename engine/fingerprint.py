@@ -8,8 +8,8 @@ from importlib.metadata import version
 from pathlib import Path
 
 from ..kernels.ops import NUMERICS_VERSION, Mode, gpu_libraries, host_libraries
-from .model.hosted.model import Hosted
 from .model.model import Model
+from .model.via_transformers.model import TransformersModel
 
 
 @dataclass(frozen=True)
@@ -23,7 +23,7 @@ class Provenance:
 
 def arithmetic_of(model: Model) -> str:
     """On the transformers route, torch's own operations run between our kernels."""
-    if not isinstance(model, Hosted):
+    if not isinstance(model, TransformersModel):
         return model.ops.arithmetic
     gpu = gpu_libraries(model.ops.device) if model.ops.device.type == "cuda" else "no GPU"
     return (

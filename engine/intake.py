@@ -9,14 +9,14 @@ from dataclasses import dataclass, replace
 
 from ..sampler.errors import RequestError
 from ..sampler.fields import all_ints, encodable
-from ..sampler.grammar import Grammars
+from ..sampler.grammar.matcher import Grammars
 from ..sampler.params import Sampling, SamplingParams
 from ..sampler.sampler import Vocabulary
-from .request import Menu, Request
+from .request import Request, SelectChoices
 from .schedule.sequence import common_length
-from .text.chat import ChatTemplate
 from .text.messages import Chat, TextOrChat
 from .text.question import Question
+from .text.template import ChatTemplate
 from .text.tokenizer import Tokenizer
 
 Prompt = str | list[int]
@@ -72,8 +72,8 @@ class Intake:
         endings = [whole[border:] for whole in wholes]
         if [] in endings:
             raise RequestError("choices", f"choice {endings.index([])} adds no token to the prompt")
-        menu = Menu(texts, endings, question.method)
-        return Request(next(_ids), own[:border], sampling, max_tokens=0, menu=menu)
+        choices = SelectChoices(texts, endings, question.method)
+        return Request(next(_ids), own[:border], sampling, max_tokens=0, select=choices)
 
     def replay(self, request: Request, claims: list[list[int]]) -> Request:
         """The request, with the tokens that each candidate is said to have drawn.

@@ -17,7 +17,7 @@ from .engine import Engine
 from .intake import Prompt
 from .progress import progress
 from .request import Completion, Method, Request, Selection, Update, Usage
-from .startup import start_engine
+from .start.startup import start_engine
 from .text.messages import Chat
 from .text.question import Question
 

@@ -15,7 +15,7 @@ Method = Literal[
 
 
 @dataclass(frozen=True)
-class Menu:
+class SelectChoices:
     """Choices to select among."""
 
     texts: list[str]
@@ -32,13 +32,13 @@ class Request:
     sampling: Sampling
     max_tokens: int
     stream: bool = False  # report as tokens come, and not only at the end
-    menu: Menu | None = None  # select among these, and generate nothing
+    select: SelectChoices | None = None  # select among these, and generate nothing
     claims: list[list[int]] | None = None  # what each candidate is said to draw; see `Replay`
 
     @property
     def sequences(self) -> int:
         """How much of the queue it takes."""
-        return len(self.menu.endings) if self.menu else self.sampling.candidates
+        return len(self.select.endings) if self.select else self.sampling.candidates
 
 
 @dataclass(frozen=True)

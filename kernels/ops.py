@@ -25,14 +25,14 @@ from .tensors import (
     NO_WINDOW,
     PLAIN,
     Activation,
+    AttentionSpec,
     Cache,
-    Finish,
+    Epilogue,
     HeadNorms,
     Heads,
     Matrix,
     Mode,
     Norm,
-    Scoring,
 )
 
 __all__ = [
@@ -49,10 +49,11 @@ __all__ = [
     "PLAIN",
     "SCRATCH_BLOCK",
     "Activation",
+    "AttentionSpec",
     "Batch",
     "BatchFormat",
     "Cache",
-    "Finish",
+    "Epilogue",
     "HeadNorms",
     "Heads",
     "History",
@@ -64,7 +65,6 @@ __all__ = [
     "Packed",
     "Readings",
     "Rows",
-    "Scoring",
     "Settings",
     "Spans",
     "StartupError",
@@ -112,7 +112,7 @@ class Ops(Protocol):
         """Copy from the host without waiting for earlier kernels."""
 
     def pack(
-        self, weight: Tensor, bias: Tensor | None = None, finish: Finish = PLAIN
+        self, weight: Tensor, bias: Tensor | None = None, epilogue: Epilogue = PLAIN
     ) -> Matrix: ...
 
     def pack_vector(self, weight: Tensor) -> Tensor: ...
@@ -150,7 +150,7 @@ class Ops(Protocol):
         `angles` is fp32 [positions, head width]: cosines, then sines. None rotates nothing.
         """
 
-    def attend(self, qkv: Tensor, cache: Cache, batch: Batch, scoring: Scoring) -> Tensor:
+    def attend(self, qkv: Tensor, cache: Cache, batch: Batch, spec: AttentionSpec) -> Tensor:
         """Causal attention. Padding rows of the result hold anything."""
 
     def exchange_tokens(self, history: History[Tensor], batch: Batch) -> Tensor:

@@ -29,7 +29,7 @@ class Heads:
 
 
 @dataclass(frozen=True)
-class Scoring:
+class AttentionSpec:
     """How one layer's queries meet their keys."""
 
     scale: float
@@ -37,7 +37,7 @@ class Scoring:
 
 
 @dataclass(frozen=True)
-class Finish:
+class Epilogue:
     """What becomes of a product's outputs, after their bias."""
 
     activation: Activation | None = None
@@ -45,7 +45,7 @@ class Finish:
     cap: float | None = None
 
 
-PLAIN = Finish()
+PLAIN = Epilogue()
 
 
 @dataclass(frozen=True)
@@ -56,21 +56,21 @@ class Matrix:
     outputs: int
     inputs: int
     bias: Tensor | None = None
-    finish: Finish = PLAIN
+    epilogue: Epilogue = PLAIN
 
     @property
     def kind(self) -> Hashable:
         """Matrices of one kind can use the same kernels."""
-        return self.outputs, self.inputs, self.bias is None, self.finish
+        return self.outputs, self.inputs, self.bias is None, self.epilogue
 
     @property
     def is_plain(self) -> bool:
-        return self.bias is None and self.finish == PLAIN
+        return self.bias is None and self.epilogue == PLAIN
 
     @property
     def results(self) -> int:
         """The width of the finished product."""
-        return self.outputs // 2 if self.finish.gated else self.outputs
+        return self.outputs // 2 if self.epilogue.gated else self.outputs
 
 
 @dataclass(frozen=True)

@@ -8,9 +8,9 @@ from pydantic import BeforeValidator, Field, field_validator, model_validator
 
 from .errors import RequestError
 from .fields import Count, OneOrMany, PerPrompt, TokenId, plain
+from .grammar.formats import Grammar, ResponseFormat, StructuredOutputs
 from .options import Options
 from .seeds import resolve_seed
-from .structured import Grammar, ResponseFormat, StructuredOutputs
 
 MAX_BEAM_WIDTH = 32
 MAX_CHOICES = 128

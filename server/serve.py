@@ -14,14 +14,14 @@ import uvicorn
 
 from ..engine.config import EngineConfig
 from ..kernels.errors import StartupError
+from .bridge.process import Streams, engine_process
 from .config import ServerConfig
-from .journal import Journal
 from .logs import configure_logging
-from .process import Streams, engine_process
+from .record.journal import Journal
 
 if TYPE_CHECKING:
-    from .bridge import Bridge
-    from .service import Service
+    from .bridge.bridge import Bridge
+    from .http.service import Service
 
 _log = logging.getLogger(__name__)
 
@@ -33,7 +33,7 @@ def serve(config: ServerConfig, engine: EngineConfig) -> int:
     """Run until a signal or the engine's death, and return the exit status."""
     configure_logging()
     if engine.tensor_parallel_size > 1:
-        from ..engine.startup import follow_unless_first
+        from ..engine.start.startup import follow_unless_first
 
         follow_unless_first(engine)
     factory = uvicorn.Config("unused", log_config=None).get_loop_factory()  # uvloop, if installed
@@ -88,15 +88,16 @@ async def _connect(
     config: ServerConfig, engine: EngineConfig, streams: Streams, journal: Journal | None
 ) -> "tuple[Service, Bridge]":
     # These pull in torch. Importing them here lets the engine's process start meanwhile.
-    from . import channel
-    from .bridge import Bridge
-    from .metrics import Metrics
-    from .recorder import Recorder
-    from .service import Service
+    from .bridge import channel
+    from .bridge.bridge import Bridge
+    from .bridge.metrics import Metrics
+    from .http.service import Service
+    from .record.recorder import Recorder
 
     reader, writer = streams
     writer.write(channel.frame(engine))
-    for module in "transformers", f"{__package__}.app":  # slow, and needed once the engine answers
+    # These are slow to import, and needed once the engine answers.
+    for module in "transformers", f"{__package__}.http.app":
         importlib.import_module(module)
     intake = await channel.receive_while_starting(reader)
     provenance = await channel.receive_while_starting(reader)
@@ -109,7 +110,7 @@ async def _connect(
 
 class _Server(uvicorn.Server):
     def __init__(self, service: "Service", bridge: "Bridge", config: ServerConfig) -> None:
-        from .app import create_app
+        from .http.app import create_app
 
         app = create_app(service, config.api_key)
         # Idle connections outlast the clients' own, so that a client never reuses one as it closes.

@@ -1,1 +1,1 @@
-"""Tensors only: loading a checkpoint, the decoder, and running its steps on a device."""
+"""What a model computes: its description, its layers, and their weights on a device."""

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from ...kernels.ops import Batch, Cache, HeadNorms, Matrix, Norm, Ops, Scoring
+from ...kernels.ops import AttentionSpec, Batch, Cache, HeadNorms, Matrix, Norm, Ops
 from .shard import Shard
 from .spec import ModelSpec
 
@@ -19,7 +19,7 @@ class Layer:
     qkv: Matrix
     head_norms: HeadNorms | None
     angles: Tensor | None
-    scoring: Scoring
+    attention: AttentionSpec
     attention_out: Matrix
     after_attention: Norm | None
     mlp_norm: Norm
@@ -67,7 +67,7 @@ class Decoder:
         for layer, cache in zip(self.layers, caches, strict=True):
             qkv = ops.linear(ops.norm(residual, update, layer.attention_norm), layer.qkv)
             ops.rope_and_cache(qkv, layer.angles, layer.head_norms, cache, batch)
-            attended = ops.attend(qkv, cache, batch, layer.scoring)
+            attended = ops.attend(qkv, cache, batch, layer.attention)
             attended = self._join(attended, layer.attention_out.inputs)
             if layer is not self.layers[-1]:
                 update = self._rest_of(layer, residual, attended)

@@ -8,9 +8,9 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
-from ...kernels.ops import NO_WINDOW, Activation, Heads, Scoring
-from .refusals import check_heads, invalid, positive, unsupported
-from .rope import Rope
+from ...kernels.ops import NO_WINDOW, Activation, AttentionSpec, Heads
+from ..checkpoint.config import check_heads, invalid, positive, unsupported
+from .layers.rope import Rope
 from .spec import LayerSpec, ModelSpec, Names
 
 _ACTIVATIONS: dict[str, Activation] = {
@@ -83,7 +83,7 @@ def _gpt2(config: Any) -> ModelSpec:
     divisors = range(1, positive(config, "n_layer") + 1)
     scales = [scale / d if config.scale_attn_by_inverse_layer_idx else scale for d in divisors]
     return ModelSpec(
-        layers=tuple(LayerSpec(Scoring(scale), rope=None) for scale in scales),
+        layers=tuple(LayerSpec(AttentionSpec(scale), rope=None) for scale in scales),
         width=width,
         mlp_width=4 * width if config.n_inner is None else positive(config, "n_inner"),
         heads=check_heads(Heads(count, count, width // count)),
@@ -149,7 +149,7 @@ def _base(
         if rope.width < head and not partial_rope:
             raise unsupported(f"partial_rotary_factor in the family {config.model_type}")
         layers.append(
-            LayerSpec(Scoring(scale or 1 / math.sqrt(head), min(window, NO_WINDOW)), rope)
+            LayerSpec(AttentionSpec(scale or 1 / math.sqrt(head), min(window, NO_WINDOW)), rope)
         )
     return ModelSpec(
         layers=tuple(layers),

@@ -6,11 +6,11 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from ...kernels.ops import PLAIN, Finish, HeadNorms, Matrix, Norm, Ops
+from ...kernels.ops import PLAIN, Epilogue, HeadNorms, Matrix, Norm, Ops
+from ..checkpoint.weights import Weights
 from .decoder import Decoder, Layer
 from .shard import Shard, Share
 from .spec import LayerSpec, ModelSpec
-from .weights import Weights
 
 _HEAD = "lm_head.weight"
 
@@ -47,11 +47,13 @@ class Loader:
         return Decoder(spec, self.ops, self.shard, embedding, positions, layers, norm, head)
 
     def _embedding_and_head(self) -> tuple[Matrix, Matrix]:
-        spec, finish = self.spec, Finish(cap=self.spec.logit_cap)
+        spec, epilogue = self.spec, Epilogue(cap=self.spec.logit_cap)
         name = f"{spec.names.body}.{spec.names.embedding}.weight"
         tied = spec.tied_embeddings and not self.weights.is_own(_HEAD, tied_to=name)
         stored = self._stored(name if tied else _HEAD, spec.vocabulary, spec.width)
-        head = self.ops.pack(self._take(stored, self.shard.columns(spec.vocabulary)), None, finish)
+        head = self.ops.pack(
+            self._take(stored, self.shard.columns(spec.vocabulary)), None, epilogue
+        )
         del stored  # its pages count as ours for as long as it is mapped
         return head if tied and self.shard.ranks == 1 else self._table(name, spec.vocabulary), head
 
@@ -81,11 +83,11 @@ class Loader:
             qkv=self._qkv(at, layer),
             head_norms=head_norms,
             angles=angles,
-            scoring=layer.scoring,
+            attention=layer.attention,
             attention_out=self._stack(attention_out),
             after_attention=norm(names.after_attention),
             mlp_norm=self._norm(f"{at}.{names.mlp_norm}", spec.width),
-            mlp_in=self._stack(mlp_in, Finish(spec.activation, spec.gated)),
+            mlp_in=self._stack(mlp_in, Epilogue(spec.activation, spec.gated)),
             mlp_out=self._stack(mlp_out),
             after_mlp=norm(names.after_mlp),
         )
@@ -125,10 +127,10 @@ class Loader:
 
         return [parts(weight), parts(offset)] if bias else [parts(weight)]
 
-    def _stack(self, parts: list[list[Tensor]], finish: Finish = PLAIN) -> Matrix:
+    def _stack(self, parts: list[list[Tensor]], epilogue: Epilogue = PLAIN) -> Matrix:
         """So that they take one product."""
         weight, *bias = (torch.cat(kind) if len(kind) > 1 else kind[0] for kind in parts)
-        return self.ops.pack(weight, bias[0] if bias else None, finish)
+        return self.ops.pack(weight, bias[0] if bias else None, epilogue)
 
     def _norm(self, name: str, width: int) -> Norm:
         spec, pack = self.spec, self.ops.pack_vector

@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass
 
-from ...kernels.ops import Activation, Heads, Scoring
-from .rope import Rope
+from ...kernels.ops import Activation, AttentionSpec, Heads
+from .layers.rope import Rope
 
 
 @dataclass(frozen=True)
@@ -28,7 +28,7 @@ class Names:
 
 @dataclass(frozen=True)
 class LayerSpec:
-    scoring: Scoring
+    attention: AttentionSpec
     rope: Rope | None
 
 

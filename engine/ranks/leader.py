@@ -11,8 +11,8 @@ from typing import Any
 import torch
 
 from ...sampler.sampler import Fetched
-from ..model.plans import Plan, Seat
-from ..model.runner import Runner
+from ..run.plans import AdmitSlot, Plan
+from ..run.runner import Runner
 from .group import Group
 
 
@@ -28,7 +28,8 @@ class Leader(Runner):
     def carry_out(self, plan: Plan) -> list[Fetched]:
         self._unsent.append(plan)
         try:
-            if not isinstance(plan, Seat):  # which needs no other rank, so it can wait for a step
+            # Admitting needs no other rank, so it can wait for a step.
+            if not isinstance(plan, AdmitSlot):
                 unsent, self._unsent = self._unsent, []
                 self._group.tell(unsent)
             return super().carry_out(plan)

@@ -12,9 +12,9 @@ from importlib.util import find_spec
 from typing import Any, Self
 
 from ...kernels.ops import StartupError
-from ..model.files import ModelFiles, refuse_pointer
-from ..model.refusals import one_line
-from .stream import TextStream
+from ..checkpoint.config import one_line
+from ..checkpoint.files import ModelFiles, refuse_pointer
+from .stops import TextStream
 
 _VOCABULARY_FILES = "tokenizer.json", "tokenizer.model", "vocab.json"
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")

@@ -16,13 +16,13 @@ from ..slots import History, Readings, Rows, Settings
 from ..tensors import (
     PLAIN,
     Activation,
+    AttentionSpec,
     Cache,
-    Finish,
+    Epilogue,
     HeadNorms,
     Heads,
     Matrix,
     Norm,
-    Scoring,
     round_up,
 )
 from . import attention, layers, matmul, sampling
@@ -39,12 +39,12 @@ def _or(empty: Array, tensor: Tensor | None) -> Array:
     return empty if tensor is None else tensor.numpy()
 
 
-def _finished(x: Tensor, bias: Tensor | None, finish: Finish) -> Tensor:
+def _with_epilogue(x: Tensor, bias: Tensor | None, epilogue: Epilogue) -> Tensor:
     """Overwrites `x`."""
-    gated = np.empty((len(x), x.shape[1] // 2 if finish.gated else 0), np.float32)
-    activation, cap = CODES.index(finish.activation), float(finish.cap or 0)
-    layers.finish(x.numpy(), _or(_NO_VECTOR, bias), activation, cap, gated)
-    return torch.from_numpy(gated) if finish.gated else x
+    gated = np.empty((len(x), x.shape[1] // 2 if epilogue.gated else 0), np.float32)
+    activation, cap = CODES.index(epilogue.activation), float(epilogue.cap or 0)
+    layers.epilogue(x.numpy(), _or(_NO_VECTOR, bias), activation, cap, gated)
+    return torch.from_numpy(gated) if epilogue.gated else x
 
 
 class CpuOps:
@@ -89,11 +89,13 @@ class CpuOps:
     def upload(self, source: Tensor, target: Tensor) -> None:
         np.copyto(target.numpy(), source.numpy())
 
-    def pack(self, weight: Tensor, bias: Tensor | None = None, finish: Finish = PLAIN) -> Matrix:
+    def pack(
+        self, weight: Tensor, bias: Tensor | None = None, epilogue: Epilogue = PLAIN
+    ) -> Matrix:
         outputs, inputs = weight.shape
         data = matmul.pack(weight) if self._deterministic else self.pack_vector(weight)
         bias = None if bias is None else self.pack_vector(bias)
-        return Matrix(data, outputs, inputs, bias, finish)
+        return Matrix(data, outputs, inputs, bias, epilogue)
 
     def pack_vector(self, weight: Tensor) -> Tensor:
         return weight.to(torch.float32, copy=True, memory_format=torch.contiguous_format)
@@ -120,10 +122,10 @@ class CpuOps:
 
     def linear(self, x: Tensor, weight: Matrix) -> Tensor:
         product = self._product(x, weight)
-        return product if weight.is_plain else _finished(product, weight.bias, weight.finish)
+        return product if weight.is_plain else _with_epilogue(product, weight.bias, weight.epilogue)
 
     def activated(self, x: Tensor, activation: Activation) -> Tensor:
-        return _finished(x.clone(), None, Finish(activation))
+        return _with_epilogue(x.clone(), None, Epilogue(activation))
 
     def _product(self, x: Tensor, weight: Matrix) -> Tensor:
         if not self._deterministic:
@@ -159,11 +161,11 @@ class CpuOps:
             batch.cells.numpy(),
         )
 
-    def attend(self, qkv: Tensor, cache: Cache, batch: Batch, scoring: Scoring) -> Tensor:
+    def attend(self, qkv: Tensor, cache: Cache, batch: Batch, spec: AttentionSpec) -> Tensor:
         out = np.empty((qkv.shape[0], self._heads.query * self._heads.width), np.float32)
         tiles = batch.whole.numpy()[: batch.used.numpy()[0]]
         stored = cache.keys.numpy(), cache.values.numpy(), batch.blocks.numpy()
-        rule = scoring.scale, float(self._heads.cap or 0), scoring.window
+        rule = spec.scale, float(self._heads.cap or 0), spec.window
         attention.attend(qkv.numpy(), *stored, tiles, *rule, self._threads, out)
         return torch.from_numpy(out)
 

@@ -1,4 +1,4 @@
-"""The operations between the products: norm, RoPE with the cache write, and a product's finish.
+"""The operations between the products: norm, RoPE with the cache write, and a product's epilogue.
 
 An empty array stands for an argument that is absent.
 """
@@ -47,7 +47,7 @@ def norm(
 
 
 @helper
-def _finish_row(x: Array, bias: Array, activation: int, cap: float, gated: Array) -> None:
+def _epilogue_row(x: Array, bias: Array, activation: int, cap: float, gated: Array) -> None:
     _add(x, bias)
     activate(x[: len(x) - len(gated)], activation)
     if cap:
@@ -58,10 +58,10 @@ def _finish_row(x: Array, bias: Array, activation: int, cap: float, gated: Array
 
 
 @parallel_kernel
-def finish(x: Array, bias: Array, activation: int, cap: float, gated: Array) -> None:
+def epilogue(x: Array, bias: Array, activation: int, cap: float, gated: Array) -> None:
     """In place, unless `gated` has columns to take the result. A cap of 0 is none."""
     for row in numba.prange(len(x)):
-        _finish_row(x[row], bias, activation, cap, gated[row])
+        _epilogue_row(x[row], bias, activation, cap, gated[row])
 
 
 @helper

@@ -12,7 +12,6 @@ A tile's rows are (token, query head) pairs that share one key-value head.
 import math
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, NamedTuple
 
 import torch
 import triton
@@ -21,14 +20,12 @@ from torch import Tensor
 
 from .. import constants
 from ..batch import Batch, Tiling
-from ..tensors import Cache, Heads, Scoring
+from ..tensors import AttentionSpec, Cache, Heads
 from .arithmetic import LOG2_E, MASKED, exp, fma
+from .attention_job import Job, WholeTile
 from .formulas import divide, exp2, soft_cap
 from .launch import admit_next, begin, new_rows, options, wait
 from .layers import key_places
-
-if TYPE_CHECKING:
-    from . import hopper
 
 BLOCK = tl.constexpr(constants.BLOCK)
 SEGMENT = tl.constexpr(constants.SEGMENT)
@@ -196,14 +193,6 @@ def _merge_parts(
         tl.store(target, divide(state[2], state[1][:, None], PORTABLE), columns < WIDTH)
 
 
-class Job(NamedTuple):
-    heads: Heads
-    qkv: Tensor
-    cache: Cache
-    batch: Batch
-    scoring: Scoring
-
-
 @dataclass(frozen=True)
 class Tile:
     rows: int
@@ -231,10 +220,10 @@ class Tile:
         )
 
     def _launch(self, job: Job, out: Tensor, programs: int, split: bool) -> None:
-        heads, qkv, cache, batch, scoring = job
+        heads, qkv, cache, batch, spec = job
         _attend[heads.kv, min(programs, _MAX_PROGRAMS)](
             *(qkv, cache.keys, cache.values, batch.blocks, batch.split if split else batch.whole),
-            *(batch.used, out, scoring.scale, scoring.window, heads.cap),
+            *(batch.used, out, spec.scale, spec.window, heads.cap),
             *(qkv.stride(0), cache.keys.stride(0), out.stride(0)),
             *(heads.kv, heads.group, heads.width, _lanes(heads), self.rows, int(split)),
             **options(num_warps=self.warps, num_stages=self.stages),
@@ -246,7 +235,7 @@ class Attention:
     """Attention with one choice of tiles. Without a split tile, every span is whole."""
 
     heads: Heads
-    whole: "Tile | hopper.Tile"
+    whole: WholeTile
     split: Tile | None = None
 
     @property
@@ -256,8 +245,8 @@ class Attention:
             return Tiling(whole_tokens)
         return Tiling(whole_tokens, self.split.rows // self.heads.group, _MAX_PARTS)
 
-    def __call__(self, qkv: Tensor, cache: Cache, batch: Batch, scoring: Scoring) -> Tensor:
-        job = Job(self.heads, qkv, cache, batch, scoring)
+    def __call__(self, qkv: Tensor, cache: Cache, batch: Batch, spec: AttentionSpec) -> Tensor:
+        job = Job(self.heads, qkv, cache, batch, spec)
         out = new_rows(qkv, qkv.shape[0], self.heads.query * self.heads.width)
         if len(batch.whole):
             self.whole(job, out)
@@ -297,8 +286,8 @@ def candidates(heads: Heads, dtype: torch.dtype) -> list[Attention]:
         if heads.width > 128 and plain.rows == 64:  # only one program fits, so it takes more rows
             choices.insert(0, Attention(heads, replace(deep, rows=128, warps=8), deep))
         with suppress(ImportError, AttributeError):  # Gluon is experimental, and its names move
-            from . import hopper
+            from . import attention_hopper
 
-            if hopper.suits(heads):
-                choices.insert(0, Attention(heads, hopper.Tile(), deep))
+            if attention_hopper.suits(heads):
+                choices.insert(0, Attention(heads, attention_hopper.Tile(), deep))
     return choices

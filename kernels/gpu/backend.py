@@ -19,18 +19,18 @@ from ..slots import History, Readings, Rows, Settings
 from ..tensors import (
     PLAIN,
     Activation,
+    AttentionSpec,
     Cache,
-    Finish,
+    Epilogue,
     HeadNorms,
     Heads,
     Matrix,
     Mode,
     Norm,
-    Scoring,
     round_up,
 )
 from . import attention, check, layers, matmul, sampling
-from .finish import finished
+from .epilogue import with_epilogue
 from .history import exchange_tokens
 from .launch import aligned_copy, new_rows
 from .timing import Stopwatch
@@ -122,15 +122,17 @@ class GpuOps:
         np.copyto(pinned.numpy(), source.numpy())
         target.copy_(pinned, non_blocking=True)
 
-    def pack(self, weight: Tensor, bias: Tensor | None = None, finish: Finish = PLAIN) -> Matrix:
+    def pack(
+        self, weight: Tensor, bias: Tensor | None = None, epilogue: Epilogue = PLAIN
+    ) -> Matrix:
         def packed(tensor: Tensor) -> Tensor:
             tensor = self.pack_vector(tensor)
             # Side by side, a gate and its value fall in one tile.
-            return torch.stack(tensor.chunk(2), dim=1).flatten(0, 1) if finish.gated else tensor
+            return torch.stack(tensor.chunk(2), dim=1).flatten(0, 1) if epilogue.gated else tensor
 
         outputs, inputs = weight.shape
         data = aligned_copy(packed(weight)) if inputs % 16 else packed(weight)
-        return Matrix(data, outputs, inputs, None if bias is None else packed(bias), finish)
+        return Matrix(data, outputs, inputs, None if bias is None else packed(bias), epilogue)
 
     def pack_vector(self, weight: Tensor) -> Tensor:
         # A slice is copied: it would keep its whole tensor in memory, and may not be aligned.
@@ -155,7 +157,7 @@ class GpuOps:
         return self._products.get((len(x), weight.kind), self._fallback)(x, weight)
 
     def activated(self, x: Tensor, activation: Activation) -> Tensor:
-        return finished(x, None, Finish(activation))
+        return with_epilogue(x, None, Epilogue(activation))
 
     def norm(self, residual: Tensor, update: Tensor | None, norm: Norm) -> Tensor:
         return layers.norm(residual, update, norm)
@@ -170,8 +172,8 @@ class GpuOps:
     ) -> None:
         layers.rope_and_cache(qkv, angles, norms, cache, batch, self._heads)
 
-    def attend(self, qkv: Tensor, cache: Cache, batch: Batch, scoring: Scoring) -> Tensor:
-        return self._attention(qkv, cache, batch, scoring)
+    def attend(self, qkv: Tensor, cache: Cache, batch: Batch, spec: AttentionSpec) -> Tensor:
+        return self._attention(qkv, cache, batch, spec)
 
     def exchange_tokens(self, history: History[Tensor], batch: Batch) -> Tensor:
         return exchange_tokens(history, batch)

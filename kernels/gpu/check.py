@@ -14,7 +14,7 @@ from triton.runtime.errors import OutOfResources
 from ..batch import BatchFormat, Spans
 from ..constants import BLOCK, SEGMENT
 from ..errors import StartupError
-from ..tensors import NO_WINDOW, Cache, Heads, Matrix, Scoring, round_up
+from ..tensors import NO_WINDOW, AttentionSpec, Cache, Heads, Matrix, round_up
 from .attention import Attention
 from .launch import aligned_copy, new_rows
 from .matmul import Product
@@ -93,7 +93,7 @@ def admitted_attention(
     trials = [
         (
             *_attention_inputs(heads, like, generator, cancel=i == 0),
-            Scoring(heads.width**-0.5, window),
+            AttentionSpec(heads.width**-0.5, window),
         )
         for i, window in enumerate([NO_WINDOW] * count + [_ATTENTION_WINDOW])
     ]
@@ -131,7 +131,7 @@ def _attention_inputs(
 
 
 def _attend_in_chunks(
-    attention: Attention, qkv: Tensor, cache: Cache, scoring: Scoring, chunk: int
+    attention: Attention, qkv: Tensor, cache: Cache, spec: AttentionSpec, chunk: int
 ) -> Tensor:
     """Attend over one sequence, as if each chunk of it were a span of its own."""
     length = len(qkv)
@@ -141,7 +141,7 @@ def _attend_in_chunks(
     spans = Spans(np.zeros_like(starts), starts, counts, np.zeros(length, np.int32), blocks)
     layout = BatchFormat(attention.tiling, len(starts), length)
     data = torch.from_numpy(layout.pack(spans, length).data).to(qkv.device)
-    return attention(qkv, cache, layout.view(data, length), scoring)
+    return attention(qkv, cache, layout.view(data, length), spec)
 
 
 def _matches(run: Callable[[], Tensor], expected: Tensor) -> bool:

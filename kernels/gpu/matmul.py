@@ -16,7 +16,7 @@ from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from ..tensors import Matrix
-from .finish import finished, store_finished
+from .epilogue import store_with_epilogue, with_epilogue
 from .launch import admit_next, new_rows, options, wait
 
 Product = Callable[[Tensor, Matrix], Tensor]
@@ -60,7 +60,7 @@ def _product(
     result = (total.T if SWAP else total).to(out.dtype.element_ty)
     rows = row + tl.arange(0, ROWS)[:, None]
     targets = out + rows.to(tl.int64) * stride
-    store_finished(result, targets, rows < m, column, n, bias, ACTIVATION, GATED, CAP)
+    store_with_epilogue(result, targets, rows < m, column, n, bias, ACTIVATION, GATED, CAP)
 
 
 @dataclass(frozen=True)
@@ -73,13 +73,13 @@ class Tile:
     swap: bool = False  # weights on the left, where Hopper's wide instruction wants 64 rows
 
     def __call__(self, x: Tensor, weight: Matrix) -> Tensor:
-        m, n, k, finish = len(x), weight.outputs, weight.inputs, weight.finish
+        m, n, k, epilogue = len(x), weight.outputs, weight.inputs, weight.epilogue
         out = new_rows(x, m, weight.results)
         _product[(triton.cdiv(m, self.rows) * triton.cdiv(n, self.columns),)](
             TensorDescriptor(x, [_readable_rows(x), k], [x.stride(0), 1], [self.rows, self.depth]),
             TensorDescriptor.from_tensor(weight.data, [self.columns, self.depth]),
             *(out, m, n, k, out.stride(0)),
-            *(weight.bias, finish.activation, finish.gated, finish.cap),
+            *(weight.bias, epilogue.activation, epilogue.gated, epilogue.cap),
             *(self.rows, self.columns, self.depth, self.swap),
             **options(num_warps=self.warps, num_stages=self.stages),
         )
@@ -96,9 +96,9 @@ def _readable_rows(x: Tensor) -> int:
 
 
 def torch_product(x: Tensor, weight: Matrix) -> Tensor:
-    """Whatever torch picks for this shape, and then a pass for the finish."""
+    """Whatever torch picks for this shape, and then a pass for the epilogue."""
     out = torch.mm(x, weight.data.T, out=new_rows(x, len(x), weight.outputs))
-    return out if weight.is_plain else finished(out, weight.bias, weight.finish)
+    return out if weight.is_plain else with_epilogue(out, weight.bias, weight.epilogue)
 
 
 def cublaslt_product(x: Tensor, weight: Matrix) -> Tensor:
@@ -130,7 +130,7 @@ _TILES = (
     Tile(128, 64, 128, warps=4, stages=4),
     Tile(128, 128, 64, warps=4, stages=5),
 )
-# On many rows, cuBLASLt is beaten only by saving the finish's pass.
+# On many rows, cuBLASLt is beaten only by saving the epilogue's pass.
 _WIDE = Tile(128, 256, 64, warps=8, stages=4)
 
 
@@ -145,9 +145,9 @@ def candidates(like: Matrix, dtype: torch.dtype, rows: int) -> list[Product]:
     """Products that might be the fastest for this many rows of `dtype`."""
     if dtype == torch.float32:
         with suppress(ImportError, AttributeError):  # Gluon is experimental, and its names move
-            from . import chain
+            from . import matmul_fp32
 
-            return [*chain.tiles(like, rows)]
+            return [*matmul_fp32.tiles(like, rows)]
         return []
     tiles = [tile for tile in _TILES if rows / 4 <= tile.rows < 2 * rows]
     return [*tiles, *([_WIDE] if rows > _WIDE.rows and not like.is_plain else []), cublaslt_product]

@@ -2,7 +2,7 @@
 
 The launches are the same for any number of rows and any settings:
 
-    commit → _scan → [bound → sift → cut → _draw_staged] → _finish
+    commit → _scan → [bound → sift → cut → _draw_staged] → _epilogue
 
 `_scan` draws at once for a row that needs nothing from the rest of its vocabulary. A staged row
 leaves its scores for the bracketed kernels, which are left out when every row is plain.
@@ -220,7 +220,7 @@ def _report(
 
 
 @triton.jit(do_not_specialize=["max_length"])
-def _finish(
+def _epilogue(
     logits: tl.tensor,
     settings: "Settings[tl.tensor]",
     history: "History[tl.tensor]",
@@ -293,7 +293,7 @@ def read(
         width = stage.candidates.shape[1]
         truncation.cut[(count,)](settings, rows, stage, width, COLUMNS=512, **options(num_warps=8))
         _draw_staged[chunks, count](*state, summary, stage, max_length, **options(num_warps=4))
-    _finish[(count,)](
+    _epilogue[(count,)](
         *(logits, *state, summary, stage, out, stride, out.tokens.stride(0), max_length),
         *(vocabulary, chunks, triton.next_power_of_2(chunks)),
         **options(),

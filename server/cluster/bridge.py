@@ -9,8 +9,8 @@ import time
 from contextlib import aclosing
 
 from ...engine.request import Request, Update
-from ..bridge import Admission
-from ..errors import ApiError
+from ..api.errors import ApiError
+from ..bridge.bridge import Admission
 from .calls import Call, Identity, Lost, Replicas
 from .metrics import DoorMetrics
 from .options import ClusterConfig

@@ -12,8 +12,8 @@ from typing import Self
 
 from fastapi import FastAPI
 
-from ..app import create_app
-from ..service import Service
+from ..http.app import create_app
+from ..http.service import Service
 from .bridge import ClusterBridge
 from .calls import Identity, Replicas
 from .metrics import DoorMetrics

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from prometheus_client import Counter, Metric, generate_latest
 
-from ..metrics import Metrics
+from ..bridge.metrics import Metrics
 from .calls import Replicas
 
 # A door has no engine, and the replicas count all the rest.

@@ -10,12 +10,12 @@ from dataclasses import replace
 
 from ...engine.intake import Intake
 from ...engine.request import Failure, Update
-from .. import channel
-from ..bridge import Bridge
-from ..errors import ApiError
-from ..metrics import Metrics
-from ..process import Streams, engine_process
-from ..render import joined
+from ..api.errors import ApiError
+from ..api.render import joined
+from ..bridge import channel
+from ..bridge.bridge import Bridge
+from ..bridge.metrics import Metrics
+from ..bridge.process import Streams, engine_process
 from .calls import Call, Identity
 from .options import ClusterConfig
 

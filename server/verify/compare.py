@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from ...engine.schedule.sequence import common_length
-from ..record import Record
+from ..record.format import Record
 
 _ABSENT = object()
 _LONGEST = 60  # characters of a value that are shown

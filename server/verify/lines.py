@@ -8,7 +8,7 @@ from contextlib import suppress
 from itertools import count
 from typing import IO
 
-from ..record import Record, RecordError
+from ..record.format import Record, RecordError
 from .verdict import Line
 
 MAX_LINE_BYTES = 256 * 2**20

@@ -13,12 +13,12 @@ from ...engine.engine import Engine
 from ...engine.intake import Intake
 from ...engine.request import Request, Update
 from ...sampler.errors import RequestError
-from .. import select
-from ..bodies import ChatBody, SelectBody
-from ..chat import ChatFormat
-from ..completions import TextFormat
-from ..record import Body, Record, RecordError, token_ids
-from ..render import whole_reply
+from ..api import select
+from ..api.bodies import ChatBody, SelectBody
+from ..api.chat import ChatFormat
+from ..api.completions import TextFormat
+from ..api.render import whole_reply
+from ..record.format import Body, Record, RecordError, token_ids
 from .compare import first_difference
 from .verdict import Line, Outcome, Verdict
 

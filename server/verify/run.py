@@ -9,7 +9,7 @@ from itertools import chain
 from typing import IO, Any
 
 from ...engine.llm import LLM
-from ..record import Mode, Record, RecordError
+from ..record.format import Mode, Record, RecordError
 from .lines import Spool, read_lines, record_on
 from .recompute import recompute
 from .report import Report

@@ -11,7 +11,7 @@ from servers import CHAT, COMPLETIONS, joined
 
 from isotoken import StartupError
 from isotoken.engine.config import EngineConfig
-from isotoken.engine.startup import start_engine
+from isotoken.engine.start.startup import start_engine
 from isotoken.server.cluster.calls import Identity, Lost
 from isotoken.server.cluster.door import Door
 from isotoken.server.cluster.options import ClusterConfig

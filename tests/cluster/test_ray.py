@@ -49,7 +49,9 @@ def cluster(model, request):
 
 
 def engine_of(replica):
-    [engine] = [each for each in replica.children() if "isotoken.server.worker" in each.cmdline()]
+    [engine] = [
+        each for each in replica.children() if "isotoken.server.bridge.worker" in each.cmdline()
+    ]
     return engine
 
 

@@ -8,8 +8,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from isotoken import SamplingParams
-from isotoken.engine.decode.choice import Choice
 from isotoken.engine.request import PromptLogprobs, Request, Update, Usage
+from isotoken.engine.tasks.choice import Choice
 from isotoken.sampler.reading import Reading
 from isotoken.server.cluster.resume import Diverged, Sent
 

@@ -16,8 +16,8 @@ import pytest
 import typer
 import yaml
 
+from isotoken.server.bridge.metrics import Metrics
 from isotoken.server.cli import app
-from isotoken.server.metrics import Metrics
 
 ROOT = Path(__file__).parents[2]
 DEPLOY = ROOT / "deploy"

@@ -10,10 +10,10 @@ import typer
 import yaml
 
 from isotoken.engine.config import EngineConfig
-from isotoken.server import status
+from isotoken.server.bridge.metrics import Metrics
 from isotoken.server.cli import app
-from isotoken.server.guards import OPEN_PATHS
-from isotoken.server.metrics import Metrics
+from isotoken.server.http import status
+from isotoken.server.http.guards import OPEN_PATHS
 
 ROOT = Path(__file__).parents[2]
 FOLDER = ROOT / "deploy/kubernetes"

@@ -64,18 +64,18 @@ def _without_name(name):
 
 
 OMISSIONS = {
-    "mistral: window": _each_layer(scoring={"window": NO_WINDOW}),
-    "mistral: one key": _each_layer(scoring={"window": 529}),
+    "mistral: window": _each_layer(attention={"window": NO_WINDOW}),
+    "mistral: one key": _each_layer(attention={"window": 529}),
     "qwen2: biases": lambda spec: {"qkv_bias": False},
     "qwen2: YaRN's gain": _each_layer(rope={"gain": 1.0}),
     "qwen2: YaRN": _each_layer(rope={"kind": "default"}),
-    "qwen2: full layers": _each_layer(scoring={"window": 64}),
+    "qwen2: full layers": _each_layer(attention={"window": 64}),
     "qwen3: head norms": _without_name("head_norms"),
     "phi3: long factors": _each_layer(rope={"trained": 10**6}),
     "phi3: LongRoPE's gain": _each_layer(rope={"gain": 1.0}),
     "gemma2: cap on scores": lambda spec: {"heads": replace(spec.heads, cap=None)},
     "gemma2: cap on logits": lambda spec: {"logit_cap": None},
-    "gemma2: own scale": _each_layer(scoring={"scale": 64**-0.5}),
+    "gemma2: own scale": _each_layer(attention={"scale": 64**-0.5}),
     "gemma2: gain offset": lambda spec: {"gain_offset": 0.0},
     "gemma2: embedding scale": lambda spec: {"embedding_scale": 1.0},
     "gemma2: norm after attention": _without_name("after_attention"),
@@ -125,7 +125,7 @@ VARIANTS = {
         "tie_word_embeddings": False,
     },
     "olmo2: yarn": rope("yarn", factor=5.0, **TRAINED),
-    "olmo3: windows": families.HOSTED["olmo2"]
+    "olmo3: windows": families.VIA_TRANSFORMERS["olmo2"]
     | {"sliding_window": 50, "layer_types": ["sliding_attention", "full_attention"]},
     "gemma: scaled embedding": families.OWN["qwen3"],
     "stablelm: head norms": {"qk_layernorm": True, "use_parallel_residual": True},

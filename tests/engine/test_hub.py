@@ -14,11 +14,11 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 from isotoken import LLM, RequestError, SamplingParams, StartupError
+from isotoken.engine.checkpoint.files import ModelFiles
 from isotoken.engine.model.families import FAMILIES
-from isotoken.engine.model.files import ModelFiles
-from isotoken.engine.stored import StoredModel
-from isotoken.engine.text.chat import ChatTemplate
+from isotoken.engine.start.stored import StoredModel
 from isotoken.engine.text.messages import Chat
+from isotoken.engine.text.template import ChatTemplate
 from isotoken.kernels.ops import NO_WINDOW
 
 SINGLE, INDEX = "model.safetensors", "model.safetensors.index.json"
@@ -352,12 +352,14 @@ def test_a_published_config_is_understood_at_full_size(tmp_path, name):
     spec = StoredModel.open(str(tmp_path), None).spec
     text = model.config.get("text_config", model.config)
     own = model.config["model_type"] in FAMILIES
-    scorings = [layer.scoring for layer in spec.layers] if own else spec.scorings
+    attention_specs = [layer.attention for layer in spec.layers] if own else spec.attention_specs
     layers = range(text.get("num_hidden_layers") or text["n_layer"])
     windows = [model.windows[layer % len(model.windows)] or NO_WINDOW for layer in layers]
-    assert [scoring.window for scoring in scorings] == windows
+    assert [attention.window for attention in attention_specs] == windows
     assert spec.heads.width == model.head
-    assert scorings[0].scale == pytest.approx(text.get("attention_multiplier", model.head**-0.5))
+    assert attention_specs[0].scale == pytest.approx(
+        text.get("attention_multiplier", model.head**-0.5)
+    )
     assert spec.longest == (model.longest or text["max_position_embeddings"])
 
 

@@ -13,7 +13,7 @@ import torch
 from traffic import among, plain_probes, probes
 
 from isotoken import LLM, SamplingParams, StartupError
-from isotoken.engine.model import selftest
+from isotoken.engine.start import selftest
 from isotoken.kernels.ops import NUMERICS_VERSION
 
 DIGESTS = {

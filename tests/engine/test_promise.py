@@ -26,7 +26,7 @@ from traffic import (
 )
 
 from isotoken import LLM, SamplingParams
-from isotoken.engine import masks
+from isotoken.engine.grammar import masks
 from isotoken.engine.schedule.padding import Ladder
 
 LLAMA_8B_LAYER = {

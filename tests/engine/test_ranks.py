@@ -15,13 +15,13 @@ from harness import batch_of, ops_for, same_bits
 from traffic import among, generate, probes, promised
 
 from isotoken import LLM, RankLost, SamplingParams, StartupError
-from isotoken.engine import assembly, startup
-from isotoken.engine.assembly import Assembly
 from isotoken.engine.model.loader import Loader
-from isotoken.engine.model.plans import Compute
 from isotoken.engine.model.shard import Shard
 from isotoken.engine.ranks.group import Group
-from isotoken.engine.stored import StoredModel
+from isotoken.engine.run.plans import Compute
+from isotoken.engine.start import assembly, startup
+from isotoken.engine.start.assembly import Assembly
+from isotoken.engine.start.stored import StoredModel
 from isotoken.kernels.ops import PENDING
 
 CAPACITY = {"kv_cache_tokens": 2048, "max_num_batched_tokens": 300, "enforce_eager": True}
@@ -33,7 +33,7 @@ UNSEEDED = [
 
 
 def followers():
-    return [p for p in psutil.Process().children() if "ranks.follower" in " ".join(p.cmdline())]
+    return [p for p in psutil.Process().children() if "start.follower" in " ".join(p.cmdline())]
 
 
 def held_weights(llm):

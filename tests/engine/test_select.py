@@ -8,7 +8,7 @@ from models import PROSE
 from traffic import record_steps
 
 from isotoken import LLM, RequestError, SamplingParams
-from isotoken.engine.decode.select import _positions_kept
+from isotoken.engine.tasks.select import _positions_kept
 
 CHOICES = [" the", " the old bridge", " water", " t", " two children were waiting"]
 

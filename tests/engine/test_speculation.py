@@ -4,9 +4,9 @@ import pytest
 from models import random_tokens, sentencepiece_tokenizer, write_draft, write_tiny
 
 from isotoken import LLM, SamplingParams, StartupError
-from isotoken.engine.decode.lookup import Lookup
-from isotoken.engine.decode.speculation import Record
 from isotoken.engine.schedule.sequence import Sequence
+from isotoken.engine.speculation.ngram import Lookup
+from isotoken.engine.speculation.speculator import Record
 
 LONG = {"max_tokens": 200, "ignore_eos": True, "logprobs": 1}
 

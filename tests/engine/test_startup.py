@@ -13,8 +13,8 @@ from safetensors.torch import load_file, save_file
 from traffic import among, probes
 
 from isotoken import LLM, RequestError, SamplingParams, StartupError
-from isotoken.engine.model.dummy import DummyWeights
-from isotoken.engine.model.rope import Rope
+from isotoken.engine.checkpoint.dummy import DummyWeights
+from isotoken.engine.model.layers.rope import Rope
 
 
 @pytest.fixture

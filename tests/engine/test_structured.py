@@ -13,9 +13,9 @@ from llguidance import LLParserLimits
 from traffic import SCHEMA, admit
 
 from isotoken import LLM, GenerationError, RequestError, SamplingParams
-from isotoken.sampler import grammar
-from isotoken.sampler.grammar import Grammars, Move
-from isotoken.sampler.structured import MAX_GRAMMAR_LENGTH
+from isotoken.sampler.grammar import matcher
+from isotoken.sampler.grammar.formats import MAX_GRAMMAR_LENGTH
+from isotoken.sampler.grammar.matcher import Grammars, Move
 
 TREE = {"type": "array", "items": {"$ref": "#"}, "maxItems": 1}
 SCHEMAS = [
@@ -185,7 +185,7 @@ def test_a_dead_end_fails_its_own_request_only(llm):
 
 def test_a_grammars_limits_are_spent_by_its_own_sequence_alone(tiny_on_cpu, monkeypatch):
     limits = LLParserLimits(max_lexer_states=300, precompute_large_lexemes=False)
-    monkeypatch.setattr(grammar, "_LIMITS", limits)
+    monkeypatch.setattr(matcher, "_LIMITS", limits)
     digits = [tiny_on_cpu.engine.intake.tokenizer.pieces.index(digit) for digit in (b"0", b"1")]
     fields = {"structured_outputs": {"regex": "[01]*1[01]{12}"}, "allowed_token_ids": digits}
     short = SamplingParams(seed=0, n=12, max_tokens=60, **fields)  # each digit makes new states

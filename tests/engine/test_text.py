@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from transformers import AutoTokenizer
 
 from isotoken import LLM, RequestError, SamplingParams
-from isotoken.engine.text.stream import TextStream
+from isotoken.engine.text.stops import TextStream
 from isotoken.engine.text.tokenizer import Tokenizer
 
 USER = [{"role": "user", "content": "Hi"}]

@@ -76,11 +76,11 @@ def test_attention_that_sums_in_another_order_is_refused():
     class Shuffled(attention.Attention):
         """Walks the columns of queries and keys backwards, which is the same sum reordered."""
 
-        def __call__(self, qkv, cache, batch, scoring):
+        def __call__(self, qkv, cache, batch, spec):
             ops, width = ops_for("cuda"), self.heads.width
             flipped = rows_of(ops, qkv.unflatten(1, (-1, width)).flip(2).flatten(1))
             cache = type(cache)(rows_of(ops, cache.keys.flip(1)), cache.values)
-            return super().__call__(flipped, cache, batch, scoring)
+            return super().__call__(flipped, cache, batch, spec)
 
     heads, like = Heads(8, 2, 128), torch.empty(1, dtype=torch.bfloat16, device="cuda")
     reference = attention.reference(heads, like.dtype)

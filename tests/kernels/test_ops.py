@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import torch
 from harness import SOME_HEADS, noise, ops_for, rows_of, same_bits
-from kernel_checks import AttentionCase, assert_close, check_finishes, check_norms, check_product
+from kernel_checks import AttentionCase, assert_close, check_epilogues, check_norms, check_product
 
 from isotoken.kernels.ops import NO_WINDOW, Heads
 
@@ -47,7 +47,7 @@ def test_a_cpu_product_is_one_chain_of_fused_multiply_adds():
 
 
 def test_norms_biases_activations_gates_and_caps_are_right(ops, dtype):
-    assert len([*check_norms(ops, dtype), *check_finishes(ops, dtype)]) == 5
+    assert len([*check_norms(ops, dtype), *check_epilogues(ops, dtype)]) == 5
 
 
 @pytest.mark.parametrize(

@@ -31,5 +31,5 @@ def test_interpreted_kernels_agree_with_the_cpu(check):
 @pytest.mark.parametrize("architecture", ["80", "90"])
 def test_every_kernel_compiles(architecture):
     compiled = set(run("compile_kernels.py", architecture).split())
-    assert {"_product", "_attend", "_merge_parts", "_scan", "cut", "_finish"} <= compiled
+    assert {"_product", "_attend", "_merge_parts", "_scan", "cut", "_epilogue"} <= compiled
     assert ("_attend_whole" in compiled) == (architecture == "90")

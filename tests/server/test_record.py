@@ -20,10 +20,10 @@ from traffic import SCHEMA
 from typer.testing import CliRunner
 
 from isotoken import LLM, StartupError
-from isotoken.engine import assembly
+from isotoken.engine.start import assembly
 from isotoken.server.cli import app
-from isotoken.server.journal import Journal
-from isotoken.server.record import Record
+from isotoken.server.record.format import Record
+from isotoken.server.record.journal import Journal
 from isotoken.server.verify import lines, recompute, run
 
 SELECT = "/v1/select"

@@ -10,7 +10,7 @@ from servers import CHAT, COMPLETIONS, joined, without_nulls
 from traffic import SETTINGS
 
 from isotoken import LLM, SamplingParams
-from isotoken.server.spelling import Speller
+from isotoken.server.api.logprobs import Speller
 
 USER = [{"role": "user", "content": "Hi"}]
 PROBE = {"prompt": "The kettle", "seed": 3, "logprobs": 5, "max_tokens": 150, "ignore_eos": True}

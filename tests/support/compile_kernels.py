@@ -12,7 +12,7 @@ from triton.backends.compiler import GPUTarget
 from triton.runtime.jit import JITFunction
 
 from isotoken.kernels.gpu import attention, matmul
-from isotoken.kernels.ops import Finish, HeadNorms, Heads, Norm, Scoring
+from isotoken.kernels.ops import AttentionSpec, Epilogue, HeadNorms, Heads, Norm
 
 
 class AbsentGpu:
@@ -37,30 +37,30 @@ def compile_only(kernel, grid):
     return launch
 
 
-def launch_layers(mode, heads, finish, centred):
+def launch_layers(mode, heads, epilogue, centred):
     ops = ops_for("triton", torch.bfloat16, heads, mode)
     x, gain = ops.new_rows(16, 112), torch.ones(250, dtype=torch.bfloat16)
     bias = gain if centred else None
-    weight = ops.pack(torch.zeros(250, 112, dtype=gain.dtype), bias, finish)
+    weight = ops.pack(torch.zeros(250, 112, dtype=gain.dtype), bias, epilogue)
     for rows in 1 if mode == "portable" else 16, 256:
         matmul.candidates(weight, ops.dtype, rows)[0](x, weight)
     ops.linear(x, weight)
     ops.norm(x, x if centred else None, Norm(gain, 1e-5, bias, centred))
-    ops.activated(x, finish.activation or "gelu")
+    ops.activated(x, epilogue.activation or "gelu")
     qkv, cache = ops.new_rows(16, 10 * heads.width), ops.new_cache(1, 2).layer(0)
     choice = attention.candidates(heads, ops.dtype)[0]
     ops.tiling = choice.tiling
     batch, norms = batch_of(ops, [(0, 16)], [1]), HeadNorms(gain, gain, 1e-6)
     ops.rope_and_cache(qkv, None if centred else torch.zeros(64, heads.width), norms, cache, batch)
-    choice(qkv, cache, batch, Scoring(0.1))
+    choice(qkv, cache, batch, AttentionSpec(0.1))
     return ops, weight, batch
 
 
 def launch_everything(dtype=torch.bfloat16):
-    launch_layers("portable", Heads(6, 2, 24, cap=3.0), Finish("gelu_tanh", gated=True), True)
-    launch_layers("deterministic", Heads(6, 2, 128, cap=50.0), Finish(cap=30.0), True)
+    launch_layers("portable", Heads(6, 2, 24, cap=3.0), Epilogue("gelu_tanh", gated=True), True)
+    launch_layers("deterministic", Heads(6, 2, 128, cap=50.0), Epilogue(cap=30.0), True)
     ops, weight, batch = launch_layers(
-        "deterministic", Heads(6, 2, 72), Finish("silu", True), False
+        "deterministic", Heads(6, 2, 72), Epilogue("silu", True), False
     )
     ops.copy_block(ops.new_cache(1, 2), 0, 1)
     bench = Bench(ops, 50257)

@@ -58,7 +58,7 @@ OWN = {
 }
 
 # Through transformers' own code.
-HOSTED = {
+VIA_TRANSFORMERS = {
     "olmo2": _shape(96, 131, 4, 2),
     "granite": {
         **_shape(96, 131, 4, 2),
@@ -72,4 +72,4 @@ HOSTED = {
     "gpt_neox": {"hidden_size": 96, "intermediate_size": 131, "num_attention_heads": 4},
 }
 
-ALL = OWN | HOSTED
+ALL = OWN | VIA_TRANSFORMERS

@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 import torch
 from harness import SOME_HEADS, ops_for, same_bits
-from kernel_checks import AttentionCase, assert_close, check_finishes, check_norms, check_product
+from kernel_checks import AttentionCase, assert_close, check_epilogues, check_norms, check_product
 from sampler_cases import everything_read
 
 from isotoken.kernels.gpu import attention
@@ -17,7 +17,7 @@ def layers():
     for dtype in torch.float32, torch.float16:
         ops = ops_for("triton", dtype)
         assert len(list(check_product(ops, dtype))) == 3
-        for check in check_norms, check_finishes:
+        for check in check_norms, check_epilogues:
             pairs = zip(check(ops, dtype), check(ops_for("cpu"), dtype), strict=True)
             assert {same_bits(*pair) for pair in pairs} == {dtype == torch.float32}, check
 

@@ -9,7 +9,7 @@ import torch
 from harness import SOME_HEADS, batch_of, noise, rows_of, same_bits
 from torch.nn import functional
 
-from isotoken.kernels.ops import NO_WINDOW, Finish, HeadNorms, Norm, Scoring
+from isotoken.kernels.ops import NO_WINDOW, AttentionSpec, Epilogue, HeadNorms, Norm
 
 TABLE = [7, 3, 9, 1, 12, 5, 2, 11, 4, 10]  # ten blocks, so two segments
 
@@ -57,14 +57,14 @@ FORMULAS = {
 }
 
 
-def check_finishes(ops, dtype):
+def check_epilogues(ops, dtype):
     x, weight = rows_of(ops, noise(4, 9, 40) / 2), noise(5, 2 * 131, 40).to(dtype)
     bias = noise(6, len(weight)).to(dtype)
     biased = exact(ops.linear(x, ops.pack(weight))) + exact(bias)
-    assert_close(ops.linear(x, ops.pack(weight, bias, Finish(cap=3.0))), 3 * (biased / 3).tanh())
+    assert_close(ops.linear(x, ops.pack(weight, bias, Epilogue(cap=3.0))), 3 * (biased / 3).tanh())
     (gates, values), wide = biased.chunk(2, dim=1), rows_of(ops, 4 * noise(7, 3, 2100))
     for name, formula in FORMULAS.items():
-        gated = ops.linear(x, ops.pack(weight, bias, Finish(name, gated=True)))
+        gated = ops.linear(x, ops.pack(weight, bias, Epilogue(name, gated=True)))
         assert_close(gated, formula(gates) * values)
         assert_close(alone := ops.activated(wide, name), formula(exact(wide)))
         yield alone
@@ -72,7 +72,7 @@ def check_finishes(ops, dtype):
 
 class AttentionCase:
     def __init__(self, ops, dtype, length=600, heads=SOME_HEADS, window=NO_WINDOW):
-        self.ops, self.heads, self.scoring = ops, heads, Scoring(0.17, window)
+        self.ops, self.heads, self.spec = ops, heads, AttentionSpec(0.17, window)
         self.qkv = rows_of(ops, noise(1, length, (heads.query + 2 * heads.kv) * heads.width))
         turns = noise(2, length, heads.width // 2)
         self.angles = torch.cat([turns.cos(), turns.sin()], dim=1).to(ops.device)
@@ -85,7 +85,7 @@ class AttentionCase:
         qkv = rows_of(self.ops, (self.qkv if source is None else source)[rows + [0] * padding])
         batch = batch_of(self.ops, spans, TABLE, len(qkv))
         self.ops.rope_and_cache(qkv, self.angles, self.norms, self.cache, batch)
-        return self.ops.attend(qkv, self.cache, batch, self.scoring)[: len(rows)]
+        return self.ops.attend(qkv, self.cache, batch, self.spec)[: len(rows)]
 
     def expected(self):
         heads, (cos, sin) = self.heads, exact(self.angles)[:, None].chunk(2, dim=2)
@@ -98,9 +98,9 @@ class AttentionCase:
         split = exact(self.qkv).unflatten(1, (-1, heads.width))
         q, k, v = split.split([heads.query, heads.kv, heads.kv], dim=1)
         k, v = (x.repeat_interleave(heads.group, dim=1) for x in (k, v))
-        scores = turned(q, self.norms.query) @ turned(k, self.norms.key).mT * self.scoring.scale
+        scores = turned(q, self.norms.query) @ turned(k, self.norms.key).mT * self.spec.scale
         if heads.cap:
             scores = heads.cap * (scores / heads.cap).tanh()
         distance = torch.arange(len(q))[:, None] - torch.arange(len(q))
-        scores.masked_fill_((distance < 0) | (distance >= self.scoring.window), -torch.inf)
+        scores.masked_fill_((distance < 0) | (distance >= self.spec.window), -torch.inf)
         return (scores.softmax(2) @ v.transpose(0, 1)).transpose(0, 1).flatten(1)

@@ -1,0 +1,1 @@
+"""Following each sequence through its grammar, beside the step loop."""

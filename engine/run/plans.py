@@ -1,0 +1,75 @@
+"""What a runner is told to do, as plain data that can be sent to another rank."""
+
+from array import array
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import numpy as np
+
+from ...kernels.ops import PENDING, Ints, Spans
+from ...sampler.params import Sampling
+from ..schedule.blocks import blocks_for
+from ..schedule.sequence import Sequence, Span, Step
+
+
+@dataclass(frozen=True)
+class AdmitSlot:
+    """Set up a slot for a sequence."""
+
+    slot: int
+    sampling: Sampling
+    tokens: list[int]
+    prompt_length: int
+
+
+@dataclass(frozen=True)
+class Compute:
+    """Run the trunk, after copying some (source, target) blocks."""
+
+    copies: list[tuple[int, int]]
+    spans: Spans
+
+
+@dataclass(frozen=True)
+class Read:
+    """Run the head on rows of the last `Compute`."""
+
+    read_from: Ints  # [spans] the first position to read
+    settled: Ints  # [spans] how many tokens will never be taken back
+    masks: dict[int, Ints]  # by a row's place among those that are read
+
+
+Plan = AdmitSlot | Compute | Read
+
+
+def admit_slot(sequence: Sequence, sampling: Sampling) -> AdmitSlot:
+    assert sequence.slot is not None
+    return AdmitSlot(sequence.slot, sampling, list(sequence.tokens), sequence.prompt_length)
+
+
+def compute(step: Step) -> Compute:
+    slots, starts, counts, tokens, blocks = (array("i") for _ in range(5))
+    for sequence, start, _, stop in step.spans:
+        assert sequence.slot is not None
+        slots.append(sequence.slot)
+        starts.append(start)
+        counts.append(stop - start)
+        tokens.extend(sequence.tokens[start:stop])
+        if stop > len(sequence.tokens):
+            tokens.extend(sequence.tentative[: stop - len(sequence.tokens)] or [PENDING])
+        blocks.extend(sequence.blocks[: blocks_for(stop)])
+    columns = (np.array(column, np.int32) for column in (slots, starts, counts, tokens, blocks))
+    return Compute(step.copies, Spans(*columns))
+
+
+def read(spans: list[Span], masks: Mapping[Sequence, list[Ints]]) -> Read:
+    """A sequence's masks start at its first draw."""
+    placed: dict[int, Ints] = {}
+    end = 0
+    for sequence, _, read_from, stop in spans if masks else ():
+        end += stop - read_from
+        if sequence in masks:
+            first = end - (stop - len(sequence.tokens) + 1)
+            placed.update(zip(range(first, end), masks[sequence], strict=False))
+    settled = np.array([len(span.sequence.tokens) for span in spans], np.int32)
+    return Read(np.array([span.read_from for span in spans], np.int32), settled, placed)

@@ -1,0 +1,191 @@
+"""Run steps on the device: `launch` and `read` queue one, and `collect` waits for its readings.
+
+`launch` queues the *trunk*, which computes every span's hidden states. `read` queues the *head*,
+which projects and samples the positions to be read, in slices, since a long prompt times the
+vocabulary is gigabytes. Between the two, the host has the trunk's time to work out masks.
+"""
+
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Mapping
+from dataclasses import dataclass
+from functools import partial
+
+import numpy as np
+import torch
+
+from ...kernels.ops import SCRATCH_BLOCK, BatchFormat, Ints, Matrix
+from ...sampler.params import Sampling
+from ...sampler.reading import Reading
+from ...sampler.sampler import Fetched, Sampler, Vocabulary
+from ..model.model import Model
+from ..schedule.padding import Ladder
+from ..schedule.sequence import Sequence, Span, Step
+from . import plans
+from .graphs import Graphs
+
+_SLICE = {"cuda": 256, "cpu": 64}  # rows of logits at a time
+
+
+@dataclass(frozen=True)
+class Capacity:
+    sequences: int
+    tokens: int  # in a step
+    length: int  # of a sequence
+
+
+@dataclass(frozen=True)
+class Trunk:
+    spans: list[Span]
+
+
+@dataclass(frozen=True)
+class Launched:
+    spans: list[Span]
+    slices: list[Fetched]
+    wait: Callable[[], None]  # until the device has finished
+
+    def collect(self) -> list[tuple[Span, list[Reading]]]:
+        """Each span that reads any position, with its readings."""
+        self.wait()
+        readings = [reading for fetched in self.slices for reading in fetched.readings()]
+        collected, start = [], 0
+        for span in self.spans:
+            if count := span.stop - span.read_from:
+                collected.append((span, readings[start : start + count]))
+                start += count
+        return collected
+
+
+def matrix_uses(model: Model, ladder: Ladder) -> list[tuple[list[Matrix], list[int]]]:
+    """The weights of each kind, and the padded sizes that they meet."""
+    kinds = defaultdict(list)
+    for matrix in model.matrices:
+        kinds[matrix.kind].append(matrix)
+    head = [model.head], ladder.up_to(_SLICE[model.ops.device.type])
+    return [*((matrices, ladder.sizes) for matrices in kinds.values()), head]
+
+
+class Runner:
+    def __init__(
+        self, model: Model, vocabulary: Vocabulary, capacity: Capacity, ladder: Ladder | None
+    ) -> None:
+        """Without a ladder, steps are not padded. There is no cache until `allocate`."""
+        self.model, self._ops, self._ladder = model, model.ops, ladder
+        ops, self.capacity = model.ops, capacity
+        self._on_gpu = ops.device.type == "cuda"
+        self.overlaps = self._on_gpu  # a step should be launched before the last is collected
+        self.graphs = Graphs()
+        self._max_tokens = self._pad(capacity.tokens)
+        self._max_rows = min(_SLICE[ops.device.type], self._max_tokens)
+        self.sampler = Sampler(ops, vocabulary, capacity.sequences, capacity.length, self._max_rows)
+        self._format = BatchFormat(ops.tiling, capacity.sequences, capacity.length)
+        self._batch = ops.zeros((self._format.capacity(self._max_tokens),), torch.int32)
+        self._hidden = [ops.new_rows(self._max_tokens, width) for width in model.widths]
+        self._rows = ops.zeros((self._max_rows,), torch.int32)
+        self.allocate(blocks=0)
+
+    def activate(self) -> None:
+        """Call this on any other thread before it launches steps."""
+        self._ops.activate()
+
+    def allocate(self, blocks: int) -> None:
+        layers = self.model.depth
+        self._cache = self._ops.new_cache(layers, SCRATCH_BLOCK + 1 + blocks)
+        self._caches = [self._cache.layer(index) for index in range(layers)]
+
+    def warm_up(self) -> None:
+        """Run a step of pure padding, which compiles the kernels. On a GPU it is the largest."""
+        size = self._max_tokens if self._on_gpu else 1
+        self._upload(self._format.pack(plans.compute(Step()).spans, size).data, self._batch)
+        self._ops.copy_block(self._cache, SCRATCH_BLOCK, SCRATCH_BLOCK)
+        self._trunk(size, has_whole=True)
+        nothing = np.zeros(0, np.int32)
+        self.sampler.load(nothing, nothing, nothing)
+        self._head(min(size, self._max_rows), plain=False)
+
+    def graph_calls(self) -> list[tuple[Hashable, Callable[[], None]]]:
+        """Every call that a padded step can make, largest first."""
+        assert self._ladder is not None
+        trunks = [
+            self._trunk_call(size, has_whole)
+            for size in reversed(self._ladder.sizes)
+            for has_whole in (True, False)
+            if has_whole or self._format.can_lack_whole(size)
+        ]
+        sizes = reversed(self._ladder.up_to(self._max_rows))
+        return trunks + [self._head_call(size, plain) for size in sizes for plain in (False, True)]
+
+    def admit(self, sequence: Sequence, sampling: Sampling) -> None:
+        """Set up the slot that the scheduler has just given to a sequence."""
+        self.carry_out(plans.admit_slot(sequence, sampling))
+
+    def launch(self, step: Step) -> Trunk:
+        self.carry_out(plans.compute(step))
+        return Trunk(step.spans)
+
+    def read(self, trunk: Trunk, masks: Mapping[Sequence, list[Ints]]) -> Launched:
+        """Call this before the next `launch`."""
+        slices = self.carry_out(plans.read(trunk.spans, masks))
+        done = torch.cuda.current_stream().record_event() if self._on_gpu else None
+        return Launched(trunk.spans, slices, partial(self._wait, done))
+
+    def carry_out(self, plan: plans.Plan) -> list[Fetched]:
+        if isinstance(plan, plans.Read):
+            return self._read(plan)
+        if isinstance(plan, plans.Compute):
+            self._compute(plan)
+        else:
+            self.sampler.admit(plan.slot, plan.sampling, plan.tokens, plan.prompt_length)
+        return []
+
+    def close(self) -> None:
+        """End whatever would outlive the runner."""
+
+    def _wait(self, done: torch.cuda.Event | None) -> None:
+        if done is not None:
+            done.synchronize()
+
+    def _compute(self, plan: plans.Compute) -> None:
+        for source, target in plan.copies:
+            self._ops.copy_block(self._cache, source, target)
+        packed = self._format.pack(plan.spans, self._pad(len(plan.spans.tokens)))
+        self._upload(packed.data, self._batch)
+        has_whole = packed.has_whole or not self._format.can_lack_whole(packed.size)
+        self.graphs.run(*self._trunk_call(packed.size, has_whole))
+        self._computed = plan.spans, packed.positions
+
+    def _read(self, plan: plans.Read) -> list[Fetched]:
+        (spans, positions), slices = self._computed, []
+        slots, settled = spans.slots.repeat(spans.counts), plan.settled.repeat(spans.counts)
+        rows = np.flatnonzero(positions >= plan.read_from.repeat(spans.counts))
+        for start in range(0, len(rows), self._max_rows):
+            part = rows[start : start + self._max_rows]
+            own = {at - start: m for at, m in plan.masks.items() if 0 <= at - start < len(part)}
+            self._upload(part.astype(np.int32), self._rows)
+            plain = self.sampler.load(slots[part], positions[part], settled[part], own)
+            self.graphs.run(*self._head_call(self._pad(len(part)), plain))
+            slices.append(self.sampler.fetch(slots[part]))
+        return slices
+
+    def _trunk_call(self, size: int, has_whole: bool) -> tuple[Hashable, Callable[[], None]]:
+        return ("trunk", size, has_whole), partial(self._trunk, size, has_whole)
+
+    def _head_call(self, size: int, plain: bool) -> tuple[Hashable, Callable[[], None]]:
+        return ("head", size, plain), partial(self._head, size, plain)
+
+    def _trunk(self, size: int, has_whole: bool) -> None:
+        batch = self._format.view(self._batch, size, has_whole)
+        tokens = self._ops.exchange_tokens(self.sampler.history, batch)
+        results = self.model.trunk(tokens, batch, self._caches)
+        for hidden, result in zip(self._hidden, results, strict=True):
+            hidden[:size].copy_(result)
+
+    def _head(self, size: int, plain: bool) -> None:
+        taken = [self._ops.take_rows(hidden, self._rows[:size]) for hidden in self._hidden]
+        self.sampler.run(self.model.logits(taken), plain)
+
+    def _pad(self, rows: int) -> int:
+        return self._ladder.pad(rows) if self._ladder else rows
+
+    def _upload(self, source: Ints, target: torch.Tensor) -> None:
+        self._ops.upload(torch.from_numpy(source), target[: len(source)])

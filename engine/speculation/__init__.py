@@ -1,0 +1,1 @@
+"""Guessing tokens ahead, which changes only how soon a reply comes."""

@@ -1,0 +1,76 @@
+"""A rank other than 0: load a shard, and carry out rank 0's plans for as long as it lives."""
+
+import json
+import logging
+import os
+import shutil
+import signal
+import sys
+import threading
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+from typing import Any, NoReturn
+
+from ...kernels.ops import StartupError
+from ..checkpoint.config import one_line
+from ..config import EngineConfig
+from ..ranks.group import Place, RankLost, dist
+from .assembly import Assembly
+from .launch import meet
+
+_log = logging.getLogger(__name__)
+
+
+def follow(
+    config: EngineConfig, place: Place, store: Any = None, linger: Callable[[], None] | None = None
+) -> NoReturn:
+    """Ends the process, with status 0 if rank 0 closed the group. `linger` is called first."""
+
+    def end() -> NoReturn:
+        """The main thread may be stuck in a collective, which nothing else can interrupt."""
+        if linger is not None:
+            linger()
+        sys.stdout.flush()
+        os._exit(group.lost is not None)
+
+    # Ctrl-C and service managers signal every rank. Rank 0 drains, and then ends us.
+    for number in signal.SIGINT, signal.SIGTERM:
+        with suppress(ValueError):  # off the main thread
+            signal.signal(number, signal.SIG_IGN)
+    assembly = Assembly(config, place)
+    group = meet(place, assembly.uses_nccl, store)
+    group.watch(end)
+    try:
+        [runner] = assembly.assemble(group).runners
+        while True:
+            for plan in group.hear():
+                runner.carry_out(plan)
+    except Exception as error:
+        if not isinstance(error, StartupError | RankLost):
+            _log.exception("Rank %d failed", place.rank)
+        elif store is None:  # rank 0 says it too, but perhaps on another machine
+            _log.error("Rank %d ends: %s", place.rank, error)
+        if not isinstance(error, RankLost):
+            group.fail(one_line(error))
+        group.lost = one_line(error)
+        end()
+
+
+def _follow_parent() -> NoReturn:
+    """Rank 0 has started this process, and holds its stdin open for as long as it lives."""
+    options, rank, path = json.loads(sys.stdin.readline())
+
+    def outlive() -> NoReturn:
+        sys.stdin.read()
+        shutil.rmtree(os.path.dirname(path), ignore_errors=True)  # a killed rank 0 leaves it behind
+        os._exit(1)
+
+    watcher, config = threading.Thread(target=outlive, daemon=True), EngineConfig(**options)
+    watcher.start()
+    place = Place(rank, config.tensor_parallel_size, rank, config.tensor_parallel_size)
+    follow(config, place, dist.FileStore(path), linger=partial(watcher.join, 0.2))
+
+
+if __name__ == "__main__":
+    _follow_parent()

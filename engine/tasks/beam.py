@@ -1,0 +1,166 @@
+"""Beam search, which ranks, finishes and stops as transformers' does.
+
+Each live beam is a sequence. Once all have their readings, the best continuations take over their
+parents' sequences, or are forked from them. Beams rank by processed logprobs, so raw ones are read
+afterwards, by scoring the results.
+"""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from decimal import Context, Decimal
+from functools import lru_cache
+
+from ...sampler.params import Sampling
+from ...sampler.reading import Reading
+from ...sampler.sampler import MAX_TOP
+from ..grammar.guide import Guide
+from ..request import Request, Update, Usage
+from ..schedule.sequence import Sequence
+from .choice import Choice
+from .score import PromptScores, Scores, scoring
+from .task import Task, Toolkit, failure_of
+
+
+@dataclass
+class Beam:
+    sequence: Sequence  # a continuation's is its parent's, until it gets its own
+    choice: Choice
+    guide: Guide | None
+    total: float = 0.0  # of its logprobs
+    top: dict[int, float] | None = None  # this round's reading
+
+
+class BeamSearch(Task):
+    def __init__(self, request: Request, salt: bytes, kit: Toolkit) -> None:
+        self.request, self._salt = request, salt
+        sampling, last = request.sampling, len(request.prompt) - 1
+        self._width = sampling.beam_width
+        endings = {*(() if sampling.ignore_eos else kit.eos_ids), *sampling.stop_token_ids}
+        # Enough that `width` go on even if each beam's best continuations all end the reply.
+        self._candidates = max(2, 1 + len(endings)) * self._width
+        top = min(max(self._candidates, sampling.logprobs or 0), MAX_TOP)
+        self._settings = replace(sampling, temperature=1.0, logprobs=top, logprobs_mode="processed")
+        root = Sequence(list(request.prompt), last, last + request.max_tokens, salt)
+        root.runs_ahead = False
+        choice = Choice(request, None, kit.tokenizer, kit.eos_ids)
+        self._live = {root: Beam(root, choice, Guide.start(sampling))}  # best first
+        self._finished: list[tuple[float, Choice]] = []  # best first, with their scores
+        self._echo, self._scores = PromptScores(request), Scores()
+        self._rescored: dict[Sequence, Choice] = {}
+        self.sequences = [root]
+        if self._echo.missing:  # first, so that the search finds the prompt in the cache
+            self.sequences.insert(0, scoring(list(request.prompt), 1, salt))
+
+    def sampling(self, sequence: Sequence) -> Sampling:
+        return self._settings if sequence in self._live else self.request.sampling
+
+    def guide(self, sequence: Sequence) -> Guide | None:
+        return self._live[sequence].guide if sequence in self._live else None
+
+    def advance(self, sequence: Sequence, readings: list[Reading]) -> Iterable[Sequence]:
+        if beam := self._live.get(sequence):
+            [reading] = readings
+            if reading.token < 0:
+                raise failure_of(reading, beam.guide)
+            beam.top, sequence.paused = reading.top, True
+            if all(beam.top is not None for beam in self._live.values()):
+                return self._next_round()
+        elif sequence in self._rescored:
+            sequence.finished = self._scores.take(sequence, readings)
+        else:
+            self._echo.take(readings)
+            sequence.finished = not self._echo.missing
+        return [sequence]
+
+    def update(self) -> Update | None:
+        if self._live or self._echo.missing or not self._scores.complete:
+            return None
+        for sequence, choice in self._rescored.items():
+            readings = self._scores.readings[sequence]
+            choice.logprobs = [reading.logprob for reading in readings]
+            choice.tops = [reading.top for reading in readings]
+        outputs = [choice.report(index) for index, choice in enumerate(self._results())]
+        drawn = sum(len(output.token_ids) for output in outputs)
+        usage = Usage(len(self.request.prompt), drawn, self.sequences[0].cached or 0)
+        return Update(self.request.id, outputs, self._echo.report(), usage)
+
+    def _next_round(self) -> list[Sequence]:
+        parents, going_on = list(self._live), self._continuations()
+        if going_on and self._cannot_improve(going_on[0]):
+            going_on = []
+        heirs: dict[Sequence, int] = {}  # a parent's best continuation keeps its sequence
+        for beam in going_on:
+            token = beam.choice.tokens[-1]
+            if beam.sequence in heirs:
+                beam.sequence = _fork(beam.sequence, token)
+            else:
+                heirs[beam.sequence] = token
+        for parent in parents:
+            parent.paused, parent.finished = False, parent not in heirs
+            if parent in heirs:
+                parent.settle([heirs[parent]])
+        self._live = {beam.sequence: beam for beam in going_on}
+        ended = [parent for parent in parents if parent.finished]
+        return [*ended, *(self._live or self._rescore())]
+
+    def _continuations(self) -> list[Beam]:
+        """Rank all continuations. Keep those that finish, and return the best that do not."""
+        beams, shown = list(self._live.values()), self.request.sampling.logprobs or 0
+        ranked = sorted(
+            (-(beam.total + logprob), token, index, logprob)
+            for index, beam in enumerate(beams)
+            for token, logprob in (beam.top or {}).items()
+        )
+        going_on: list[Beam] = []
+        for rank, (negated, token, index, logprob) in enumerate(ranked[: self._candidates]):
+            parent, choice = beams[index], beams[index].choice.fork()
+            top = dict(list((parent.top or {}).items())[:shown])
+            choice.append(Reading(token, logprob, logprob, top))
+            if choice.finish_reason is None:
+                guide = parent.guide and parent.guide.after([token], last_use=False)
+                going_on.append(Beam(parent.sequence, choice, guide, -negated))
+                if len(going_on) == self._width:
+                    break
+            elif rank < self._width:
+                self._finished.append((self._score(-negated, len(choice.tokens)), choice))
+        self._finished.sort(key=lambda entry: -entry[0])  # stable, so the earlier wins a tie
+        del self._finished[self._width :]
+        return going_on
+
+    def _cannot_improve(self, best: Beam) -> bool:
+        sampling, length = self.request.sampling, len(best.choice.tokens)
+        if len(self._finished) < self._width:
+            return False
+        if sampling.early_stopping == "never" and sampling.length_penalty > 0:
+            length = self.request.max_tokens
+        hope = self._score(best.total, length)
+        return sampling.early_stopping is True or hope <= self._finished[-1][0]
+
+    def _score(self, total: float, length: int) -> float:
+        return total / _power(length, self.request.sampling.length_penalty)
+
+    def _results(self) -> list[Choice]:
+        return [choice for _, choice in self._finished[: self.request.sampling.n]]
+
+    def _rescore(self) -> list[Sequence]:
+        prompt, sampling = self.request.prompt, self.request.sampling
+        if sampling.logprobs is not None and sampling.logprobs_mode == "raw":
+            for choice in self._results():
+                tokens = prompt + choice.tokens
+                sequence = self._scores.expect(scoring(tokens, len(prompt), self._salt))
+                self._rescored[sequence] = choice
+        return list(self._rescored)
+
+
+def _fork(parent: Sequence, token: int) -> Sequence:
+    known = len(parent.tokens)
+    fork = Sequence([*parent.tokens, token], known, parent.limit, parent.salt, parent.prompt_length)
+    fork.runs_ahead = False
+    parent.share_with(fork, known)
+    return fork
+
+
+@lru_cache(4096)
+def _power(length: int, exponent: float) -> float:
+    """In software, since the last bit of the platform's `pow` varies."""
+    return float(Context(prec=20).power(Decimal(length), Decimal(exponent)))

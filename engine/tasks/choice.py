@@ -1,0 +1,78 @@
+"""One choice of a reply: its tokens, logprobs and text, and the rules that end it."""
+
+import copy
+from collections.abc import Collection
+from typing import Self
+
+from ...sampler.reading import Reading
+from ..request import Completion, FinishReason, Request
+from ..text.stops import TextStream
+from ..text.tokenizer import Tokenizer
+
+
+class Choice:
+    def __init__(
+        self,
+        request: Request,
+        seed: int | None,
+        tokenizer: Tokenizer | None,
+        eos_ids: Collection[int],
+    ) -> None:
+        self.seed = seed
+        # Columns of numbers, since an object for each token would keep the collector busy.
+        self.tokens: list[int] = []
+        self.logprobs: list[float] = []
+        self.raw_logprobs: list[float] = []
+        self.tops: list[dict[int, float] | None] = []
+        self.finish_reason: FinishReason | None = None if request.max_tokens else "length"
+        self._sampling = sampling = request.sampling
+        self._max_tokens = request.max_tokens
+        self._tokenizer = tokenizer
+        self._eos_ids = () if sampling.ignore_eos else eos_ids
+        self._stop_ids = frozenset(sampling.stop_token_ids)
+        self._stream = TextStream(sampling.stop, sampling.include_stop_str_in_output)
+        self._offsets: list[int] = []
+        self._reported_tokens = self._reported_text = 0
+
+    def fork(self) -> Self:
+        twin = copy.copy(self)
+        vars(twin).update({k: v.copy() for k, v in vars(self).items() if isinstance(v, list)})
+        twin._stream = self._stream.fork()
+        return twin
+
+    def append(self, reading: Reading) -> None:
+        (token, logprob, raw_logprob, top), sampling = reading, self._sampling
+        self.tokens.append(token)
+        self.logprobs.append(logprob)
+        self.raw_logprobs.append(raw_logprob)
+        self.tops.append(top)
+        self._offsets.append(len(self._stream.text))
+        stopped = token in self._eos_ids or token in self._stop_ids
+        shown = not stopped or (sampling.include_stop_str_in_output and token not in self._eos_ids)
+        if shown and self._tokenizer is not None:
+            piece = self._tokenizer.piece(token, sampling.skip_special_tokens)
+            stopped |= self._stream.add(piece, may_stop=len(self.tokens) > sampling.min_tokens)
+        if stopped or len(self.tokens) == self._max_tokens:
+            self.finish_reason = "stop" if stopped else "length"
+            self._stream.close()
+
+    @property
+    def has_news(self) -> bool:
+        return len(self.tokens) > self._reported_tokens
+
+    def report(self, index: int) -> Completion:
+        """All that has not been reported before."""
+        tokens, text = slice(self._reported_tokens, None), self._reported_text
+        self._reported_tokens = len(self.tokens)
+        self._reported_text = self._stream.settled
+        scored = self._sampling.logprobs is not None
+        return Completion(
+            index=index,
+            text=self._stream.text[text : self._reported_text],
+            token_ids=self.tokens[tokens],
+            token_logprobs=self.logprobs[tokens] if scored else None,
+            top_logprobs=[top or {} for top in self.tops[tokens]] if scored else None,
+            text_offsets=self._offsets[tokens],
+            seed=self.seed,
+            finish_reason=self.finish_reason,
+        )

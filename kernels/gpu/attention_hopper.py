@@ -1,0 +1,230 @@
+"""Whole attention tiles for Hopper, in Gluon: the arithmetic of `attention.py`, better scheduled.
+
+One warp loads blocks into a ring. Two warp groups take 64 rows each and never wait for one another,
+so the tensor cores work for one while the other does its softmax. The start-up check holds this
+kernel to the reference's bits, and passes it over if a later Gluon cannot compile it.
+"""
+
+from dataclasses import dataclass
+from typing import Any
+
+import triton.experimental.gluon.language as gl
+from torch import Tensor
+from triton.experimental import gluon
+from triton.experimental.gluon.language.nvidia import hopper
+from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
+from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
+from triton.language.target_info import cuda_capability_geq
+
+from .. import constants
+from ..tensors import Heads
+from .attention_job import Job
+from .launch import admit_next, options, wait
+
+BLOCK = gl.constexpr(constants.BLOCK)
+SEGMENT = gl.constexpr(constants.SEGMENT)
+NO_SCORE = gl.constexpr(constants.NO_SCORE)
+LOG2_E = gl.constexpr(constants.LOG2_E)
+MASKED = gl.constexpr(float("-inf"))
+ROWS = gl.constexpr(64)  # of a warp group
+STAGES = gl.constexpr(4)  # of the ring
+
+State = tuple[gl.tensor, gl.tensor, gl.tensor]  # top, mass, total
+# Keys, values, and for each stage a barrier that says it is full and one that says it is free.
+Ring = tuple[gl.shared_memory_descriptor, ...]
+
+# Triton 3.6 has only the older name.
+_tma_load: Any = getattr(tma, "async_load", None) or getattr(
+    tma, "async_copy_global_to_shared", None
+)
+
+
+@gluon.jit
+def _load_blocks(
+    keys: gl.tensor,
+    values: gl.tensor,
+    ring: "Ring",
+    table: gl.tensor,
+    count: gl.tensor,
+    KV_HEADS: gl.constexpr,
+) -> None:
+    ks, vs, full, free = ring
+    for index in range(count):
+        page, stage = (gl.load(table + index) * KV_HEADS + gl.program_id(0)) * BLOCK, index % STAGES
+        mbarrier.wait(free.index(stage), index // STAGES & 1 ^ 1)  # the first round passes at once
+        mbarrier.expect(full.index(stage), 2 * keys.block_type.nbytes)
+        _tma_load(keys, [page, 0], full.index(stage), ks.index(stage))
+        _tma_load(values, [page, 0], full.index(stage), vs.index(stage))
+
+
+@gluon.jit
+def _exp2(x: gl.tensor) -> gl.tensor:
+    return gl.inline_asm_elementwise("ex2.approx.ftz.f32 $0, $1;", "=f,f", [x], gl.float32, True, 1)
+
+
+@gluon.jit
+def _soft_cap(x: gl.tensor, CAP: gl.constexpr) -> gl.tensor:
+    small = _exp2(gl.abs(x) * (-2 / CAP) * LOG2_E)
+    size = (1 - small) / (1 + small) * CAP
+    return gl.where(x < 0, -size, size)
+
+
+@gluon.jit
+def _across(vector: gl.tensor, matrix: gl.tensor) -> gl.tensor:
+    """A value for each row, in the matrix's layout."""
+    return gl.convert_layout(vector, gl.SliceLayout(1, matrix.type.layout))[:, None]
+
+
+@gluon.jit
+def _merge(state: "State", part: "State") -> "State":
+    top = gl.maximum(state[0], part[0])
+    old, new = _exp2(state[0] - top), _exp2(part[0] - top)
+    total = gl.fma(state[2], _across(old, part[2]), part[2] * _across(new, part[2]))
+    return top, gl.fma(state[1], old, part[1] * new), total
+
+
+@gluon.jit
+def _absorb(
+    state: "State",
+    queries: gl.shared_memory_descriptor,
+    ring: "Ring",
+    index: gl.tensor,
+    behind: gl.tensor,
+    offsets: gl.tensor,
+    scale: gl.tensor,
+    window: gl.tensor,
+    CAP: gl.constexpr,
+    AT_EDGE: gl.constexpr,
+) -> "State":
+    ks, vs, full, free = ring
+    stage = index % STAGES
+    by_key: gl.constexpr = offsets.type.layout.parent
+    mbarrier.wait(full.index(stage), index // STAGES & 1)
+    scores = gl.zeros([ROWS, BLOCK], gl.float32, by_key)
+    scores = hopper.warpgroup_mma(queries, ks.index(stage).permute((1, 0)), scores, use_acc=False)
+    if CAP is not None:
+        scores, scale = _soft_cap(scores * scale, CAP), 1.0
+    if AT_EDGE:
+        keys = gl.arange(0, BLOCK, gl.SliceLayout(0, by_key))
+        distance = behind + offsets[:, None] - keys[None, :]
+        scores = gl.where(distance.to(gl.uint32) < window.to(gl.uint32), scores, MASKED)
+    top = gl.maximum(state[0], gl.max(scores, 1) * (scale * LOG2_E))
+    shrink = _exp2(state[0] - top)
+    weights = _exp2(gl.fma(scores, gl.full_like(scores, scale * LOG2_E), -top[:, None]))
+    mass, total = gl.fma(state[1], shrink, gl.sum(weights, 1)), state[2] * _across(shrink, state[2])
+    rounded = gl.convert_layout(weights.to(ks.dtype), gl.DotOperandLayout(0, total.type.layout, 2))
+    total = hopper.warpgroup_mma(rounded, vs.index(stage), total)
+    mbarrier.arrive(free.index(stage))
+    return top, mass, total
+
+
+@gluon.jit
+def _attend_rows(
+    shared: "tuple[Any, ...]",
+    HALF: gl.constexpr,
+    STRIDE: gl.constexpr,
+    OUT_STRIDE: gl.constexpr,
+    GROUP: gl.constexpr,
+    CAP: gl.constexpr,
+) -> None:
+    ring, staging, qkv, out, length, position, first, count, scale, window = shared
+    queries = staging.index(HALF)
+    width: gl.constexpr = queries.shape[1]
+    by_key: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, BLOCK, 16])
+    by_lane: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, width, 16])
+    in_memory: gl.constexpr = gl.BlockedLayout([1, 8], [256 // width, width // 8], [4, 1], [1, 0])
+    rows = HALF * ROWS + gl.arange(0, ROWS, gl.SliceLayout(1, in_memory))[:, None]
+    columns = rows % GROUP * width + gl.arange(0, width, gl.SliceLayout(0, in_memory))[None, :]
+    queries.store(gl.load(qkv + rows // GROUP * STRIDE + columns, rows // GROUP < length, 0))
+    hopper.fence_async_shared()
+    offsets = (HALF * ROWS + gl.arange(0, ROWS, gl.SliceLayout(1, by_key))) // GROUP
+    no_top = gl.full([ROWS], NO_SCORE, gl.float32, gl.SliceLayout(1, by_key))
+    empty = no_top, gl.zeros_like(no_top), gl.zeros([ROWS, width], gl.float32, by_lane)
+    state = empty
+    for opening in range(first - first % (SEGMENT // BLOCK), count, SEGMENT // BLOCK):
+        part = empty
+        ending = gl.minimum(count, opening + SEGMENT // BLOCK)
+        for index in range(gl.maximum(first, opening), ending):
+            behind = position - index * BLOCK
+            block = index - first, behind, offsets, scale, window
+            # Around the mask alone, this branch would be compiled into selects for every block.
+            if (behind < BLOCK - 1) | (behind + 2 * ROWS > window):
+                part = _absorb(part, queries, ring, *block, CAP, True)
+            else:
+                part = _absorb(part, queries, ring, *block, CAP, False)
+        state = _merge(state, part)
+    queries.store((state[2] / _across(state[1], state[2])).to(queries.dtype))
+    target = out + rows // GROUP * OUT_STRIDE + columns
+    gl.store(target, queries.load(in_memory), rows // GROUP < length)
+
+
+@gluon.jit(do_not_specialize=["window"])
+def _attend_whole(
+    qkv: gl.tensor,
+    keys: gl.tensor,
+    values: gl.tensor,
+    blocks: gl.tensor,
+    tiles: gl.tensor,
+    used: gl.tensor,
+    out: gl.tensor,
+    scale: gl.tensor,
+    window: gl.tensor,
+    CAP: gl.constexpr,
+    STRIDE: gl.constexpr,
+    OUT_STRIDE: gl.constexpr,
+    KV_HEADS: gl.constexpr,
+    GROUP: gl.constexpr,
+    WIDTH: gl.constexpr,
+) -> None:
+    admit_next()
+    tile, needed = tiles + gl.program_id(1) * 4, gl.program_id(1) < gl.load(used)
+    row, length, position = gl.load(tile).to(gl.int64), gl.load(tile + 1), gl.load(tile + 2)
+    table, count = blocks + gl.load(tile + 3), (position + length + BLOCK - 1) // BLOCK
+    first = gl.maximum(position + 1 - window, 0) // BLOCK
+    staging = gl.allocate_shared_memory(keys.dtype, [2, ROWS, WIDTH], keys.layout)
+    ks = gl.allocate_shared_memory(keys.dtype, [STAGES, BLOCK, WIDTH], keys.layout)
+    vs = gl.allocate_shared_memory(keys.dtype, [STAGES, BLOCK, WIDTH], keys.layout)
+    full = gl.allocate_shared_memory(gl.int64, [STAGES, 1], mbarrier.MBarrierLayout())
+    free = gl.allocate_shared_memory(gl.int64, [STAGES, 1], mbarrier.MBarrierLayout())
+    for stage in gl.static_range(STAGES):
+        mbarrier.init(full.index(stage), count=1)
+        mbarrier.init(free.index(stage), count=2)
+    hopper.fence_async_shared()
+    wait()
+    if needed:
+        ring, heads = (ks, vs, full, free), gl.program_id(0) * GROUP * WIDTH
+        source, target = qkv + row * STRIDE + heads, out + row * OUT_STRIDE + heads
+        shared = ring, staging, source, target, length, position, first, count, scale, window
+        gl.warp_specialize(
+            [
+                (_attend_rows, (shared, 0, STRIDE, OUT_STRIDE, GROUP, CAP)),
+                (_attend_rows, (shared, 1, STRIDE, OUT_STRIDE, GROUP, CAP)),
+                (_load_blocks, (keys, values, ring, table + first, count - first, KV_HEADS)),
+            ],
+            [4, 1],  # warps of the last two
+            [240, 24],  # and their registers
+        )
+
+
+def suits(heads: Heads) -> bool:
+    is_hopper = cuda_capability_geq(9) and not cuda_capability_geq(10)
+    return is_hopper and heads.width in (64, 128) and heads.group <= 32
+
+
+@dataclass(frozen=True)
+class Tile:
+    rows: int = 2 * ROWS.value
+
+    def __call__(self, job: Job, out: Tensor) -> None:
+        heads, qkv, cache, batch, spec = job
+        layout = gl.NVMMASharedLayout(swizzle_byte_width=128, element_bitwidth=16, rank=2)
+        keys, values = (
+            TensorDescriptor.from_tensor(stored, [constants.BLOCK, heads.width], layout)
+            for stored in (cache.keys, cache.values)
+        )
+        _attend_whole[heads.kv, len(batch.whole)](
+            *(qkv, keys, values, batch.blocks, batch.whole, batch.used, out),
+            *(spec.scale, spec.window, heads.cap),
+            *(qkv.stride(0), out.stride(0), heads.kv, heads.group, heads.width),
+            **options(num_warps=4),
+        )

@@ -1,0 +1,127 @@
+"""`response_format` and `structured_outputs`: each of their forms becomes one Lark grammar."""
+
+import json
+import re
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Annotated, Any, ClassVar, Literal, Self
+
+from llguidance import regex_to_lark
+from llguidance.gbnf_to_lark import any_to_lark
+from pydantic import ConfigDict, Field, model_validator
+
+from ..errors import RequestError
+from ..fields import Text, encodable
+from ..options import Options
+from .schema import enforceable
+
+MAX_GRAMMAR_LENGTH = 200_000  # characters
+
+_SAMPLING_ATTRIBUTE = re.compile(r"[\[,]\s*temperature\s*=")
+
+
+@dataclass(frozen=True)
+class Grammar:
+    lark: str
+    param: str  # the field that it came from
+
+
+class _Spelt(Options):
+    """For the fields `json` and `schema`, whose names pydantic's own methods have taken."""
+
+    model_config = ConfigDict(validate_by_name=True, serialize_by_alias=True)
+
+
+class StructuredOutputs(_Spelt):
+    """Exactly one of the four."""
+
+    NEUTRAL: ClassVar = {
+        "disable_any_whitespace": [False],
+        "disable_additional_properties": [False],
+        "whitespace_pattern": [],
+        "structural_tag": [],
+    }
+
+    json_: Annotated[Any, Field(alias="json")] = None  # a schema, or its text
+    regex: Text | None = None
+    choice: Annotated[list[Text], Field(min_length=1, fail_fast=True)] | None = None
+    grammar: Text | None = None  # Lark, or GBNF
+
+    @model_validator(mode="after")
+    def _just_one(self) -> Self:
+        if len(self.model_fields_set) != 1:
+            raise ValueError("must have exactly one of json, regex, choice and grammar")
+        return self
+
+    def as_grammar(self) -> Grammar:
+        return _grammar("structured_outputs", self._lark)
+
+    def _lark(self) -> str:
+        if self.regex is not None:
+            if (len(self.regex) - len(self.regex.rstrip("\\"))) % 2:
+                raise ValueError("the regex ends in a lone backslash")
+            return f"start: /{regex_to_lark(self.regex, 'dw')}/"
+        if self.choice is not None:
+            return "start: CHOICE\nCHOICE: " + " | ".join(map(_json, self.choice))
+        if self.grammar is not None:
+            return _from_grammar(_bounded(self.grammar))
+        return _from_schema(self.json_)
+
+
+class JsonSchema(_Spelt):
+    IGNORED = frozenset({"name", "description", "strict"})  # a schema is always strict here
+
+    schema_: Annotated[dict[str, Any], Field(alias="schema")]
+
+
+class ResponseFormat(Options):
+    type: Literal["text", "json_object", "json_schema"]
+    json_schema: JsonSchema | None = None
+
+    @model_validator(mode="after")
+    def _complete(self) -> Self:
+        if (self.type == "json_schema") != (self.json_schema is not None):
+            raise ValueError("json_schema goes with the type json_schema, and only with it")
+        return self
+
+    def grammar(self) -> Grammar | None:
+        if self.type == "text":
+            return None
+        schema = self.json_schema.schema_ if self.json_schema else {"type": "object"}
+        return _grammar("response_format", lambda: _from_schema(schema))
+
+
+def _grammar(param: str, write: Callable[[], str]) -> Grammar:
+    try:
+        return Grammar(_bounded(write()), param)
+    except ValueError as error:
+        raise RequestError(param, str(error)) from None
+
+
+def _bounded(text: str) -> str:
+    if len(text) > MAX_GRAMMAR_LENGTH:
+        raise ValueError(f"has {len(text)} characters; the limit is {MAX_GRAMMAR_LENGTH}")
+    return encodable(text)
+
+
+def _json(value: Any) -> str:
+    text = json.dumps(value, ensure_ascii=False, allow_nan=False, separators=(",", ":"))
+    return text.replace("\x7f", "\\u007f")  # which Lark's strings cannot hold as it is
+
+
+def _from_grammar(text: str) -> str:
+    if _SAMPLING_ATTRIBUTE.search(text):
+        raise ValueError("a rule cannot set the temperature")
+    try:
+        return any_to_lark(text)
+    except Exception as error:  # the converter raises all kinds
+        raise ValueError(f"is neither Lark with a rule `start`, nor GBNF: {error}") from None
+
+
+def _from_schema(schema: Any) -> str:
+    try:
+        if isinstance(schema, str):
+            schema = json.loads(_bounded(schema))
+        return "start: %json " + _json(enforceable(schema))
+    except (json.JSONDecodeError, TypeError, RecursionError) as error:
+        raise ValueError(f"the schema is not valid JSON: {error}") from None

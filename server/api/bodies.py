@@ -1,0 +1,144 @@
+"""The bodies of requests."""
+
+from typing import Annotated, Any, ClassVar, Self
+
+from pydantic import Discriminator, Field, Tag, model_validator
+
+from ...engine.intake import Prompt
+from ...engine.text.messages import Chat, TextOrChat
+from ...engine.text.question import Question
+from ...sampler.errors import RequestError
+from ...sampler.fields import Count, Text
+from ...sampler.options import Options
+from ...sampler.params import MAX_LOGPROBS, SamplingParams, TokenIds
+from .limits import MAX_CANDIDATES, MAX_PROMPTS
+
+
+def _prompt_shape(prompt: Any) -> str:
+    if not isinstance(prompt, list):
+        return "(text)"
+    first = prompt[0] if prompt else None
+    return (
+        "(texts)" if isinstance(first, str) else "(lists)" if isinstance(first, list) else "(ids)"
+    )
+
+
+_Several = Field(max_length=MAX_PROMPTS, fail_fast=True)
+Prompts = Annotated[
+    Annotated[Text, Tag("(text)")]
+    | Annotated[list[Text], _Several, Tag("(texts)")]
+    | Annotated[TokenIds, Tag("(ids)")]
+    | Annotated[list[TokenIds], _Several, Tag("(lists)")],
+    Discriminator(_prompt_shape),
+]
+
+
+class Addressed(Options):
+    """A request that may name the model that it is meant for."""
+
+    model: str | None = None
+    system_fingerprint: str | None = None  # refuse the request unless the server's is this
+
+
+class StreamOptions(Options):
+    NEUTRAL: ClassVar = {"include_obfuscation": [False]}
+
+    include_usage: bool = False
+    continuous_usage_stats: bool = False
+
+
+class GenerationBody(SamplingParams, Addressed):
+    IGNORED = frozenset(
+        {
+            "user",
+            "metadata",
+            "store",
+            "service_tier",
+            "safety_identifier",
+            "prompt_cache_key",
+            "prompt_cache_options",
+            "prompt_cache_retention",
+            "parallel_tool_calls",  # there are no tools
+            "request_id",
+        }
+    )
+    NEUTRAL: ClassVar = {
+        "suffix": [""],
+        "tools": [[]],
+        "functions": [[]],
+        "tool_choice": ["none", "auto"],
+        "function_call": ["none", "auto"],
+        "modalities": [["text"]],
+        "reasoning_effort": ["none"],
+        "verbosity": ["medium"],
+        "bad_words": [[]],
+        "priority": [0],
+        **{
+            name: []
+            for name in (
+                "audio",
+                "chat_template",
+                "moderation",
+                "prediction",
+                "prompt_logprobs",
+                "web_search_options",
+            )
+        },
+    }
+
+    stream: bool = False
+    stream_options: StreamOptions | None = None
+    return_token_ids: bool = False
+    return_tokens_as_token_ids: bool = False
+
+    @model_validator(mode="after")
+    def _streamable(self) -> Self:
+        if self.stream_options is not None and not self.stream:
+            raise RequestError("stream_options", "applies only with stream: true")
+        if self.stream and self.best_of is not None and self.best_of > self.n:
+            raise RequestError("best_of", "cannot be streamed when it is more than n")
+        return self
+
+
+class CompletionBody(GenerationBody):
+    prompt: Prompts
+
+    @property
+    def prompts(self) -> list[Prompt]:
+        prompt: Any = self.prompt
+        return prompt if _prompt_shape(prompt) in ("(texts)", "(lists)") else [prompt]
+
+    @model_validator(mode="after")
+    def _bounded(self) -> Self:
+        if (count := len(self.prompts) * max(self.best_of or self.n, self.width)) > MAX_CANDIDATES:
+            problem = f"asks for {count} choices over all prompts; the limit is {MAX_CANDIDATES}"
+            param = "beam_width" if self.width > self.n else "best_of" if self.best_of else "n"
+            raise RequestError(param, problem)
+        return self
+
+
+class ChatBody(GenerationBody, Chat):
+    max_completion_tokens: Annotated[Count, Field(ge=1)] | None = None
+    logprobs: bool = False  # a count in completions, a switch here
+    top_logprobs: Annotated[int, Field(ge=0, le=MAX_LOGPROBS)] | None = None
+
+    @model_validator(mode="after")
+    def _unambiguous(self) -> Self:
+        if self.top_logprobs and not self.logprobs:
+            raise RequestError("top_logprobs", "applies only with logprobs: true")
+        limits = self.max_tokens, self.max_completion_tokens
+        if None not in limits and limits[0] != limits[1]:
+            raise RequestError("max_tokens", "differs from max_completion_tokens; send only one")
+        return self
+
+
+class SelectBody(Question, Addressed):
+    IGNORED = GenerationBody.IGNORED
+
+
+class TokenizeBody(TextOrChat, Addressed):
+    """Either `prompt` or `messages`."""
+
+
+class DetokenizeBody(Addressed):
+    tokens: TokenIds

@@ -1,0 +1,1 @@
+"""Between the server and its engine's process."""

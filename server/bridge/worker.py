@@ -1,0 +1,83 @@
+"""The engine's process. It lives exactly as long as its socket to the server."""
+
+import gc
+import logging
+import os
+import signal
+import socket
+import sys
+import threading
+from queue import SimpleQueue
+from typing import Any, NoReturn
+
+from ...engine.engine import Engine
+from ...engine.ranks.group import RankLost
+from ...engine.start.startup import start_engine
+from ...kernels.errors import StartupError
+from ..logs import configure_logging
+from . import channel
+
+_UNDELIVERED = 2  # reports: one that the server is working on, and the next
+
+
+def main(descriptor: int) -> None:
+    # Ctrl-C and service managers signal the whole group. The server drains, and then ends us.
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)
+    configure_logging()
+    connection = socket.socket(fileno=descriptor)
+    connection.set_inheritable(False)
+    inbox: SimpleQueue[Any] = SimpleQueue()
+    threading.Thread(target=_listen, args=(connection, inbox), daemon=True).start()
+    try:
+        engine = start_engine(
+            inbox.get(), lambda intake: connection.sendall(channel.frame(intake)), _give_up
+        )
+    except StartupError as error:
+        connection.sendall(channel.frame(error))
+        return
+    gc.freeze()  # or each full collection would walk every object that torch has made
+    connection.sendall(channel.frame(engine.provenance))
+    try:
+        _serve(engine, connection, inbox)
+    except RankLost as error:
+        _give_up(str(error))
+
+
+def _serve(engine: Engine, connection: socket.socket, inbox: SimpleQueue[Any]) -> None:
+    """While the server is behind, streams get fewer and longer chunks, and nothing slows down."""
+    undelivered = 0
+    while True:
+        commands = [] if engine.busy else [inbox.get()]
+        commands += [inbox.get() for _ in range(inbox.qsize())]
+        for command in commands:
+            if isinstance(command, channel.Submit):
+                for request in command.requests:
+                    engine.add(request)
+            elif isinstance(command, channel.Abort):
+                for request_id in command.request_ids:
+                    engine.abort(request_id)
+            else:
+                undelivered -= 1
+        updates = engine.step(hold=undelivered >= _UNDELIVERED)
+        undelivered += bool(updates)
+        connection.sendall(channel.frame(channel.Report(updates, engine.milestones, engine.stats)))
+
+
+def _give_up(reason: str) -> NoReturn:
+    """The server then fails its open requests and exits."""
+    logging.getLogger(__package__).error("Stopping: %s", reason)
+    os._exit(1)
+
+
+def _listen(connection: socket.socket, inbox: SimpleQueue[Any]) -> None:
+    stream = connection.makefile("rb")
+    try:
+        while True:
+            inbox.put(channel.read(stream))
+    finally:  # the server has gone, however it went; this also cuts short a long start-up
+        os._exit(0)
+
+
+if __name__ == "__main__":
+    main(int(sys.argv[1]))

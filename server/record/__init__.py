@@ -1,0 +1,1 @@
+"""`--record`: the format of a record, and the file that records go to."""
