@@ -48,7 +48,8 @@ def median_seconds(model: PreTrainedModel, workload: str, runs: int = 1) -> floa
 
 
 def _seconds(model: PreTrainedModel, batch: list[Request]) -> float:
-    prompts, fields = [ids for ids, _ in batch], batch[0][1]
+    prompts = [ids for ids, _ in batch]
+    fields = batch[0][1]
     options: dict[str, Any] = {"do_sample": False}
     if temperature := fields["temperature"]:  # its default top-k is 50, and the workloads have none
         options = {"do_sample": True, "temperature": temperature, "top_k": 0}

@@ -14,9 +14,17 @@ import typer
 
 from .table import Rows
 
-_INK, _OURS, _THEIRS = "#768390", "#2f81f7", "#d4862a"
-_PANEL, _LABELS, _BARS = 380, 84, 250  # widths: a panel, its labels, and its longest bar
-_TOP, _ROW, _BAR = 88, 34, 12  # heights: above the bars, a workload, a bar
+_INK = "#768390"
+_OURS = "#2f81f7"
+_THEIRS = "#d4862a"
+# Widths: a panel, its labels, and its longest bar.
+_PANEL = 380
+_LABELS = 84
+_BARS = 250
+# Heights: above the bars, a workload, a bar.
+_TOP = 88
+_ROW = 34
+_BAR = 12
 
 
 def draw(results: Sequence[dict[str, Any]]) -> str:
@@ -25,7 +33,8 @@ def draw(results: Sequence[dict[str, Any]]) -> str:
         raise ValueError("each file needs a model and a card for which vLLM's times are known")
     fastest = max(speed for panel in panels for pair in panel.values() for speed in pair)
     unit = _BARS / max(1, math.ceil(fastest * 4) / 4)
-    width, height = _PANEL * max(2, len(panels)), _TOP + _ROW * max(map(len, panels)) + 22
+    width = _PANEL * max(2, len(panels))
+    height = _TOP + _ROW * max(map(len, panels)) + 22
     title = "Speed relative to vLLM's ordinary, non-deterministic mode (longer is faster)"
     parts = [
         f'<svg xmlns="http://www.w3.org/2000/svg" width="{width}" height="{height}" '

@@ -19,7 +19,8 @@ from .floor import cache_values
 from .memory import with_resident_peak
 from .table import Rows, save, show
 
-PROMPT, OUTPUT = 128, 64
+PROMPT = 128
+OUTPUT = 64
 TARGETS = {1: 2.5, 16: 1.5}  # our speed against transformers', by requests at once
 _ALLOWANCE = 10**9  # resident bytes, beyond the checkpoint and the cache
 _COLUMNS = {
@@ -64,7 +65,8 @@ def theirs(model: str, runs: int) -> dict[int, float]:
     loaded = AutoModelForCausalLM.from_pretrained(model, dtype=torch.bfloat16, use_kernels=False)
 
     def generate(prompts: list[list[int]], tokens: int) -> object:
-        ids, lengths = torch.tensor(prompts), {"min_new_tokens": tokens, "max_new_tokens": tokens}
+        ids = torch.tensor(prompts)
+        lengths = {"min_new_tokens": tokens, "max_new_tokens": tokens}
         return loaded.generate(ids, attention_mask=torch.ones_like(ids), do_sample=False, **lengths)
 
     return rates(generate, loaded.config.vocab_size, runs)

@@ -24,7 +24,8 @@ from .traffic import Request, fresh, sized
 from .workloads import GREEDY, WORKLOADS, requests
 
 UTILIZATION = 0.9
-_ECHO_TOKENS, _ECHO_LOGPROBS = 16384, 20
+_ECHO_TOKENS = 16384
+_ECHO_LOGPROBS = 20
 _COLUMNS = {
     "seconds": ("seconds", ".3f"),
     "spread": ("spread", ".1%"),
@@ -76,7 +77,8 @@ def measure(llm: LLM, model: str, workloads: Iterable[str] = WORKLOADS, runs: in
     rows = {}
     for name in workloads:
         times, peak = with_gpu_peak(partial(_times, llm, name, runs))
-        sizes, median = WORKLOADS[name][0], statistics.median(times)
+        sizes = WORKLOADS[name][0]
+        median = statistics.median(times)
         floor = floor_seconds(SHAPES[model], sizes)
         rows[name] = {
             "seconds": median,
@@ -170,7 +172,8 @@ def main(
         raise typer.BadParameter(f"no such model or workload: {', '.join(sorted(unknown))}")
     if both_modes and not deterministic:
         raise typer.BadParameter("--both-modes already includes --no-deterministic")
-    began, options = time.perf_counter(), {"gpu_memory_utilization": gpu_memory_utilization}
+    began = time.perf_counter()
+    options = {"gpu_memory_utilization": gpu_memory_utilization}
     rows: Rows = {}
     try:
         with start(model, deterministic, portable=portable, **options) as llm:

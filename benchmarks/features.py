@@ -14,7 +14,10 @@ from .engine import card
 from .text import write_model
 from .traffic import sized
 
-WIDTH, GUESSES, PROMPT, OUTPUT = 4, 4, 128, 128
+WIDTH = 4
+GUESSES = 4
+PROMPT = 128
+OUTPUT = 128
 # It cannot be completed within a reply, and its masks change every few tokens.
 RECORDS = {
     "type": "array",
@@ -78,13 +81,15 @@ def transformers_beams(model: str, runs: int) -> float:
 
 
 def report_json(llm: LLM, runs: int) -> None:
-    speculator, llm.engine.speculator = llm.engine.speculator, None  # it would guess the keys
+    speculator = llm.engine.speculator
+    llm.engine.speculator = None  # it would guess the keys
     before = llm.engine.stats.steps
     free, constrained = (
         median_seconds(generating(llm, 32, PROMPT, temperature=0.8, max_tokens=256, **more), runs)
         for more in ({"ignore_eos": True}, {"structured_outputs": {"json": RECORDS}})
     )
-    llm.engine.speculator, repeated = speculator, (llm.engine.stats.steps - before) / runs - 2 * 256
+    llm.engine.speculator = speculator
+    repeated = (llm.engine.stats.steps - before) / runs - 2 * 256
     print(f"late masks added {repeated:.0f} steps to 256")
     print(f"32 requests: {free:.3f} s free, {constrained:.3f} s as JSON: {constrained / free:.3f}")
 

@@ -8,7 +8,8 @@ from collections.abc import Sequence
 
 from .shapes import Shape
 
-BANDWIDTH, OPERATIONS = 3.0e12, 800e12  # a second, on an H100
+BANDWIDTH = 3.0e12  # bytes a second, on an H100
+OPERATIONS = 800e12  # a second
 SEQUENCES = 256  # that run at once, in every benchmark
 
 Sizes = Sequence[tuple[int, int]]  # each request's prompt and output tokens
@@ -31,14 +32,16 @@ def _wave(shape: Shape, sizes: Sizes) -> float:
     total = _pass(shape, len(prompts), tokens=sum(prompts), pairs=causal, cached=sum(prompts))
     for step in range(1, max(output for _, output in sizes)):
         lengths = [prompt + step for prompt, output in sizes if step < output]
-        rows, keys = len(lengths), sum(lengths)
+        rows = len(lengths)
+        keys = sum(lengths)
         total += _pass(shape, rows, tokens=rows, pairs=keys, cached=keys)
     return total
 
 
 def _pass(shape: Shape, rows: int, tokens: int, pairs: int, cached: int) -> float:
     """`rows` of logits, `tokens` through the layers, and `pairs` of a query and a key."""
-    width, layers = shape["hidden_size"], shape["num_hidden_layers"]
+    width = shape["hidden_size"]
+    layers = shape["num_hidden_layers"]
     queries = shape["num_attention_heads"] * _head_width(shape)
     keys = shape["num_key_value_heads"] * _head_width(shape)
     trunk = layers * width * (2 * queries + 2 * keys + 3 * shape["intermediate_size"])

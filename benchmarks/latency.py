@@ -28,7 +28,9 @@ class Reply:
 
 
 def read_reply(sent: float, pieces: Pieces) -> Reply:
-    arrivals, usage, text = [], None, ""
+    arrivals = []
+    usage = None
+    text = ""
     for moment, event in _events(pieces):
         if "error" in event:
             raise StreamError(f"the stream held an error: {event['error']}")

@@ -18,7 +18,8 @@ _FLAGS = (
     f"--load-format dummy --host 127.0.0.1 --port 0 "
     f"--max-num-seqs {SEQUENCES} --max-num-batched-tokens 16384"
 )
-_START_SECONDS, _STOP_SECONDS = 600, 10
+_START_SECONDS = 600
+_STOP_SECONDS = 10
 
 
 @dataclass(frozen=True)
@@ -34,7 +35,8 @@ def own_server(
     """If anything fails meanwhile, the end of the server's log goes to stderr."""
     environment = {key: value for key, value in os.environ.items() if key != "ISOTOKEN_API_KEY"}
     with tempfile.TemporaryDirectory() as scratch:
-        folder, log = write_model(Path(scratch, "model"), model, tokenizer), Path(scratch, "log")
+        folder = write_model(Path(scratch, "model"), model, tokenizer)
+        log = Path(scratch, "log")
         command = [sys.executable, "-m", "isotoken", "serve", str(folder), *_FLAGS.split()]
         command += ["--served-model-name", model, *flags]
         with log.open("w") as output:

@@ -34,7 +34,8 @@ def with_gpu_peak(work: Callable[[], T]) -> tuple[T, GpuPeak | None]:
 
 def with_resident_peak(work: Callable[[], T]) -> tuple[T, int]:
     """This process's, as seen by a thread that looks now and then."""
-    process, finished = psutil.Process(), threading.Event()
+    process = psutil.Process()
+    finished = threading.Event()
     seen = [process.memory_info().rss]
 
     def watch() -> None:

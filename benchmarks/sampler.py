@@ -15,7 +15,9 @@ from isotoken.sampler.sampler import Sampler, Vocabulary
 from . import peer
 from .workloads import FULL, PLAIN
 
-VOCABULARY, PROMPT, OUTPUT = 128_256, 512, 256
+VOCABULARY = 128_256
+PROMPT = 512
+OUTPUT = 256
 SETTINGS = {"temperature": PLAIN, "top-p": {**PLAIN, "top_p": 0.95}, "all": FULL}
 
 

@@ -65,7 +65,10 @@ class Load:
 
 
 def stream(endpoint: Endpoint, batch: Sequence[Request], load: Load | None = None) -> list[Reply]:
-    load, posts, due, draw = load or Load(), [], 0.0, random.Random(0)
+    load = load or Load()
+    posts = []
+    due = 0.0
+    draw = random.Random(0)
     shared = {"model": endpoint.model, "stream": True, "stream_options": {"include_usage": True}}
     for ids, fields in capped(batch, endpoint.vocabulary) if endpoint.vocabulary else batch:
         body = json.dumps({**shared, **fields, "prompt": ids}).encode()
@@ -73,7 +76,8 @@ def stream(endpoint: Endpoint, batch: Sequence[Request], load: Load | None = Non
         due += draw.expovariate(load.rate) if load.rate else 0
     replies = send_all(posts, load.concurrency or len(posts), load.processes)
     for (ids, fields), reply in zip(batch, replies, strict=True):
-        asked, got = (len(ids), fields["max_tokens"]), (reply.prompt_tokens, reply.output_tokens)
+        asked = (len(ids), fields["max_tokens"])
+        got = (reply.prompt_tokens, reply.output_tokens)
         if got != asked:
             raise StreamError(f"usage gives {got} prompt and output tokens, not {asked}")
     if cached := sum(reply.cached_tokens for reply in replies):
@@ -145,14 +149,16 @@ def main(
     if url is None and (model := model or "llama-8b") not in SHAPES:
         raise typer.BadParameter(f"without a URL, the model is one of {', '.join(SHAPES)}")
     compared = json.loads(offline.read_text())["workloads"] if offline else None
-    results, load = {"model": model}, Load(concurrency, rate, processes)
+    results = {"model": model}
+    load = Load(concurrency, rate, processes)
     try:
         with ExitStack() as stack:
             if url is None:
                 server = stack.enter_context(
                     own_server(model, shlex.split(server_flags), tokenizer)
                 )
-                url, results["start_seconds"] = server.url, first_token_seconds(server, model)
+                url = server.url
+                results["start_seconds"] = first_token_seconds(server, model)
                 print(f"process start to first token: {results['start_seconds']:.1f} s", flush=True)
             if runs:
                 endpoint = Endpoint(url, model, api_key, vocabulary)

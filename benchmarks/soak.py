@@ -70,13 +70,16 @@ async def _ask(
 
 async def _soak(url: str, server: psutil.Process, requests: int, concurrency: int) -> bool:
     async with httpx.AsyncClient(base_url=url, timeout=600) as http:
-        cases, counts = [_case(seed) for seed in range(60)], Counter[str]()
+        cases = [_case(seed) for seed in range(60)]
+        counts = Counter[str]()
         solo = [await _ask(http, case, stream=False) for case in cases]
         room = asyncio.Semaphore(concurrency)
 
         async def one(number: int) -> None:
             draw = random.Random(number)
-            index, fate, stream = draw.randrange(len(cases)), draw.random(), draw.random() < 0.5
+            index = draw.randrange(len(cases))
+            fate = draw.random()
+            stream = draw.random() < 0.5
             route, body = cases[index]
             async with room:
                 if fate < 0.1:
@@ -110,7 +113,8 @@ def main(model: str = DEFAULT_MODEL, requests: int = 3000, concurrency: int = 32
         port = probe.getsockname()[1]
     flags = f"--port {port} --max-model-len 512 --kv-cache-tokens 1024 --max-num-batched-tokens 128"
     flags += " --spec-method ngram"
-    command, url = [sys.executable, "-m", "isotoken", "serve", model], f"http://127.0.0.1:{port}"
+    command = [sys.executable, "-m", "isotoken", "serve", model]
+    url = f"http://127.0.0.1:{port}"
     with subprocess.Popen([*command, *flags.split()], stderr=subprocess.DEVNULL) as server:
         try:
             while not _answers(url):

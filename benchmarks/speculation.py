@@ -33,9 +33,11 @@ def main(runs: int = 7, tokens: int = 128) -> None:
     for name, prompt in PROMPTS.items():
         for temperature in 0, 0.8:
             params = SamplingParams(temperature=temperature, seed=0, max_tokens=tokens)
-            before, ratios = guessing.engine.stats, []
+            before = guessing.engine.stats
+            ratios = []
             for _ in range(runs):  # in turns, since a shared machine's speed drifts
-                times, replies = [], []
+                times = []
+                replies = []
                 for llm in plain, guessing:
                     began = time.perf_counter()
                     replies.append(llm.chat([{"role": "user", "content": prompt}], params))

@@ -88,7 +88,8 @@ async def _send(posts: Sequence[Post], lanes: int) -> list[Reply]:
     secure = any(post.url.startswith("https:") for post in posts)
     tls = ssl.create_default_context() if secure else None
     streams = [_Stream(post) for post in posts]
-    waiting, began = iter(streams), time.monotonic()
+    waiting = iter(streams)
+    began = time.monotonic()
 
     async def lane() -> None:
         for stream in waiting:
@@ -110,7 +111,8 @@ class _Stream(asyncio.Protocol):
         self._ended = asyncio.Event()
 
     async def run(self, tls: ssl.SSLContext | None) -> None:
-        url, loop = urlsplit(self.post.url), asyncio.get_running_loop()
+        url = urlsplit(self.post.url)
+        loop = asyncio.get_running_loop()
         headers = self.post.headers | {
             "Host": url.netloc,
             "Content-Type": "application/json",
@@ -118,7 +120,8 @@ class _Stream(asyncio.Protocol):
             "Connection": "close",
         }
         head = f"POST {url.path} HTTP/1.1", *map(": ".join, headers.items()), "", ""
-        port, self.sent = url.port or (443 if tls else 80), time.monotonic()
+        port = url.port or (443 if tls else 80)
+        self.sent = time.monotonic()
         try:
             async with asyncio.timeout(_TIMEOUT):
                 transport, _ = await loop.create_connection(

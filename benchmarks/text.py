@@ -27,9 +27,12 @@ _ENDINGS = ["", "", "", "d", "l", "n", "ng", "r", "s", "t"]
 
 def write_model(folder: str | Path, name: str, source: str | Path | None = None) -> Path:
     """The tokenizer comes from the folder `source`, or from SOURCE_VARIABLE's, or from the Hub."""
-    shape, source = SHAPES[name], source or os.environ.get(SOURCE_VARIABLE)
-    tokenizer, settings = _read("tokenizer.json", source), _read("tokenizer_config.json", source)
-    vocabulary, words = tokenizer["model"]["vocab"], _words()
+    shape = SHAPES[name]
+    source = source or os.environ.get(SOURCE_VARIABLE)
+    tokenizer = _read("tokenizer.json", source)
+    settings = _read("tokenizer_config.json", source)
+    vocabulary = tokenizer["model"]["vocab"]
+    words = _words()
     while len(vocabulary) < shape["vocab_size"]:
         vocabulary.setdefault(next(words), len(vocabulary))
     settings |= {

@@ -47,7 +47,9 @@ _COLUMNS = {
 
 def generate(llm: LLM, config: EngineConfig, body: CompletionBody, file: Path) -> float:
     """Record a reply as the server does. Only generating it is timed."""
-    engine, began, results = llm.engine, time.perf_counter(), []
+    engine = llm.engine
+    began = time.perf_counter()
+    results = []
     format_ = TextFormat(engine.intake, body)
     engine.add(*format_.requests)
     while engine.busy:
@@ -87,7 +89,8 @@ def main(shape: str | None = None, tokens: int = 1000, runs: int = 3) -> None:
         if shape:
             options = {"model": write_model(folder, shape), "load_format": "dummy"}
         options["enable_prefix_caching"] = False  # or verifying would find the prompt computed
-        llm, config = LLM(**options), EngineConfig.checked(**options)
+        llm = LLM(**options)
+        config = EngineConfig.checked(**options)
     rows = {}
     for name, fields in CASES.items():
         body = CompletionBody(prompt=PROMPT, seed=0, temperature=0.8, max_tokens=tokens, **fields)

@@ -52,10 +52,12 @@ class Engine:
     ) -> None:
         self.runner = runner
         self.intake = intake
-        self.provenance, self.fingerprint = provenance, provenance.fingerprint
+        self.provenance = provenance
+        self.fingerprint = provenance.fingerprint
         self.speculator = speculator
         self.overlap = runner.overlaps  # launch each step before collecting the last
-        self._blocks, self._prefix_caching = blocks, prefix_caching
+        self._blocks = blocks
+        self._prefix_caching = prefix_caching
         self._totals: Counter[str] = Counter()
         self.reset()
 
@@ -171,7 +173,8 @@ class Engine:
         return _InFlight(launched, set(void))
 
     def _collect(self) -> None:
-        in_flight, self._in_flight = self._in_flight, None
+        in_flight = self._in_flight
+        self._in_flight = None
         if in_flight is None:
             return
         for span, readings in in_flight.launched.collect():
@@ -186,7 +189,8 @@ class Engine:
                     self._failures.append(Update(task.request.id, failure=error.failure))
 
     def _digest(self, task: Task, span: Span, readings: list[Reading]) -> None:
-        sequence, request_id = span.sequence, task.request.id
+        sequence = span.sequence
+        request_id = task.request.id
         before = len(sequence.tokens)
         if changed := task.advance(sequence, readings):
             self._follow(task, changed)
@@ -204,12 +208,15 @@ class Engine:
                 del own[sequence]
                 self._release(sequence)
             else:
-                own[sequence], self._owners[sequence] = None, task
+                own[sequence] = None
+                self._owners[sequence] = task
                 self._scheduler.update(sequence)
 
     def _updates(self) -> list[Update]:
-        touched, self._touched = self._touched, {}
-        updates, self._failures = self._failures, []
+        touched = self._touched
+        self._touched = {}
+        updates = self._failures
+        self._failures = []
         updates += [update for task in touched.values() if (update := task.update())]
         for update in updates:
             if update.last:

@@ -80,7 +80,8 @@ class Intake:
 
         A claim may be anything. It is kept up to the first id that no draw could equal.
         """
-        ids, count = range(self.vocabulary.drawable), request.sampling.candidates
+        ids = range(self.vocabulary.drawable)
+        count = request.sampling.candidates
         kept = [list(itertools.takewhile(ids.__contains__, claim)) for claim in claims[:count]]
         return replace(request, claims=kept + [[] for _ in range(count - len(kept))])
 
@@ -104,7 +105,8 @@ class Intake:
 
     def echo(self, prompt: Prompt, request: Request) -> tuple[str, list[int]]:
         """The text that `echo` puts before each choice, and where its tokens start."""
-        sampling, tokens = request.sampling, request.prompt
+        sampling = request.sampling
+        tokens = request.prompt
         if self.tokenizer is None:
             return "", [0] * len(tokens)
         if not isinstance(prompt, str):
@@ -131,7 +133,8 @@ class Intake:
     ) -> Request:
         self._check_settings(sampling)
         tokens = self._tokens(param, prompt, sampling)
-        room, max_tokens = self.max_model_len - len(tokens), sampling.max_tokens
+        room = self.max_model_len - len(tokens)
+        max_tokens = sampling.max_tokens
         if max_tokens is None:
             max_tokens = min(usual_max_tokens, room)
         if max_tokens > room:

@@ -92,7 +92,8 @@ class LLM:
             "continue_final_message": continue_final_message,
             "chat_template_kwargs": chat_template_kwargs,
         }
-        intake, chats = self.engine.intake, messages if many else [messages]
+        intake = self.engine.intake
+        chats = messages if many else [messages]
         texts = [intake.render(Chat.checked(messages=chat, **layout)) for chat in chats]
         requests = list(map(intake.chat_request, texts, _samplings(sampling_params, len(texts))))
         return self._results(texts, requests)
@@ -160,7 +161,8 @@ class LLM:
     def _result(self, prompt: Prompt, request: Request, update: Update) -> Result | None:
         if update.usage is None:
             return None
-        outputs, scores = update.outputs, update.prompt_logprobs
+        outputs = update.outputs
+        scores = update.prompt_logprobs
         if request.sampling.echo:
             text, _ = self.engine.intake.echo(prompt, request)
             outputs = [output.after(text) for output in outputs]

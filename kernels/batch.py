@@ -88,7 +88,8 @@ class BatchFormat:
 
     def pack(self, spans: Spans, size: int) -> Packed:
         # This runs on every step, so it makes few calls, and those to methods: they cost less.
-        counts, stops = spans.counts, spans.starts + spans.counts
+        counts = spans.counts
+        stops = spans.starts + spans.counts
         tables = _offsets((stops + BLOCK - 1) // BLOCK)
         heads = np.array([_offsets(counts), counts, spans.starts, tables]).T
         owner, step = _enumerate(counts)
@@ -119,7 +120,8 @@ class BatchFormat:
 
     def _work_out_places(self, size: int) -> list[tuple[int, tuple[int, ...]]]:
         """Each field's offset and shape. Offsets are 16-byte aligned, whatever the size."""
-        tiling, spans = self._tiling, min(size, self._max_spans)
+        tiling = self._tiling
+        spans = min(size, self._max_spans)
         merges = min(size, spans * tiling.split_tokens)
         parts = min(tiling.max_parts, merges * -(-self._max_length // SEGMENT))
         whole = min(size, size // tiling.whole_tokens + spans)

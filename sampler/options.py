@@ -47,7 +47,8 @@ def first_problem(errors: Sequence[Mapping[str, Any]]) -> RequestError:
     path = [*error["loc"][:1], *(p for p in error["loc"][1:] if not str(p).startswith(("(", "[")))]
     cause = error.get("ctx", {}).get("error")
     if isinstance(cause, RequestError):
-        path, problem = [*path, cause.param], cause.args[1]
+        path = [*path, cause.param]
+        problem = cause.args[1]
     elif error["type"] == "extra_forbidden":
         problem = "is not a known field"
     else:

@@ -93,7 +93,8 @@ class Sampler:
 
         Everything is rebuilt from `tokens`, so nothing of the slot's last owner remains.
         """
-        size, history = self._vocabulary.size, self.history
+        size = self._vocabulary.size
+        history = self.history
         settings = slot_settings(sampling, prompt_length, size)
         for column, value in zip(self._host, settings, strict=True):
             column[slot] = value
@@ -133,7 +134,8 @@ class Sampler:
         """Read the loaded rows. Any further rows of `logits` are padding."""
         count = len(logits)
         rows: Rows[Tensor] = Rows._make([*self._rows[:, :count], self._mask[:count]])
-        out, drawable = _views(self._out, self._out.view(torch.float32)), self._vocabulary.drawable
+        out = _views(self._out, self._out.view(torch.float32))
+        drawable = self._vocabulary.drawable
         self._ops.read(logits, self._settings, self.history, rows, out, drawable, plain)
 
     def fetch(self, slots: Ints) -> Fetched:

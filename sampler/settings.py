@@ -12,7 +12,8 @@ from .params import Sampling
 DTYPES: Settings[Any] = Settings._make([np.int64, *[np.float32] * 8, *[np.int32] * 10])
 
 # Positive settings stay where fp32 holds both them and their reciprocals.
-_TINY, _HUGE = 1e-30, 1e30
+_TINY = 1e-30
+_HUGE = 1e30
 
 
 def slot_settings(sampling: Sampling, prompt_length: int, vocabulary: int) -> Settings[float]:
@@ -26,7 +27,8 @@ def slot_settings(sampling: Sampling, prompt_length: int, vocabulary: int) -> Se
     if processed and temperature == 0:  # greedy draws from a distribution of one token
         temperature, top_k = 1.0, 1
     penalties = sampling.repetition_penalty, sampling.frequency_penalty, sampling.presence_penalty
-    ignored, reset = sampling.prompt_ignore_length, sampling.top_p_reset_ids
+    ignored = sampling.prompt_ignore_length
+    reset = sampling.top_p_reset_ids
     return Settings(
         seed=sampling.seed - (sampling.seed >> 63 << 64),  # the same 64 bits, signed
         temperature=temperature,

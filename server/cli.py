@@ -18,7 +18,8 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
 )
 
-_SERVER, _ENGINE = ServerConfig(), EngineConfig()
+_SERVER = ServerConfig()
+_ENGINE = EngineConfig()
 
 
 def _flag(name: str, panel: str, meaning: str, **more: Any) -> Any:

@@ -68,7 +68,8 @@ def _port_errors(config: ServerConfig) -> Iterator[None]:
 
 
 async def _run(config: ServerConfig, engine: EngineConfig, listener: socket.socket) -> int:
-    loop, task = asyncio.get_running_loop(), asyncio.current_task()
+    loop = asyncio.get_running_loop()
+    task = asyncio.current_task()
     assert task is not None
     for number in _SIGNALS:
         loop.add_signal_handler(number, task.cancel)
@@ -117,7 +118,8 @@ class _Server(uvicorn.Server):
         super().__init__(
             uvicorn.Config(app, log_config=None, lifespan="off", timeout_keep_alive=75)
         )
-        self._bridge, self._drain_seconds = bridge, config.drain_seconds
+        self._bridge = bridge
+        self._drain_seconds = config.drain_seconds
 
     @contextlib.contextmanager
     def capture_signals(self) -> Iterator[None]:

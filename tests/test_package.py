@@ -56,7 +56,8 @@ def test_our_kernels_folder_does_not_shadow_hugging_faces_package(tmp_path):
 @pytest.fixture(scope="module")
 def installed(tmp_path_factory):
     """The folder that a freshly built wheel was installed into."""
-    source, target = tmp_path_factory.mktemp("source"), tmp_path_factory.mktemp("site")
+    source = tmp_path_factory.mktemp("source")
+    target = tmp_path_factory.mktemp("site")
     for name in LAYERS:
         shutil.copytree(ROOT / name, source / name)
     for name in "pyproject.toml", "README.md", "py.typed", "__init__.py", "__main__.py":
@@ -81,6 +82,7 @@ def test_every_module_imports_from_the_wheel(installed):
 
 
 def test_the_wheels_command_serves_from_outside_the_checkout(installed, tiny_llama):
-    command, environment = [installed / "bin" / "isotoken"], {"PYTHONPATH": str(installed)}
+    command = [installed / "bin" / "isotoken"]
+    environment = {"PYTHONPATH": str(installed)}
     with Server(tiny_llama, "--device", "cpu", command=command, environment=environment) as server:
         assert server.ask(prompt="a", max_tokens=3, ignore_eos=True)["usage"]["total_tokens"] == 4

@@ -10,14 +10,16 @@ import torch
 from torch import Tensor
 
 # The sum of four uniform 16-bit integers has this mean and deviation.
-_MEAN, _DEVIATION = 2 * 65535, math.sqrt(4 * (65536**2 - 1) / 12)
+_MEAN = 2 * 65535
+_DEVIATION = math.sqrt(4 * (65536**2 - 1) / 12)
 
 
 class DummyWeights:
     digest = "dummy: four uniforms from a hash of name and index, deviation 0.02"
 
     def __init__(self, dtype: torch.dtype) -> None:
-        self.dtype, self.unused = dtype, list[str]()
+        self.dtype = dtype
+        self.unused = list[str]()
 
     def is_own(self, name: str, tied_to: str) -> bool:
         return False

@@ -33,7 +33,8 @@ _DEFINING = (
     "chat_template.jinja",
     "chat_template.json",
 )
-_INDEX, _SINGLE = "model.safetensors.index.json", "model.safetensors"
+_INDEX = "model.safetensors.index.json"
+_SINGLE = "model.safetensors"
 _ADAPTER = "adapter_config.json"
 _SMALL = *_DEFINING, "generation_config.json", _INDEX
 # transformers leaves these out of a cache when other files say the same.

@@ -57,7 +57,8 @@ def work(grammars: Grammars, guides: list[Guide], limit: float = math.inf) -> No
         for guide in guides:
             if guide.move is None:
                 guide.states.append(grammars.start(guide.grammar))
-        began, used = time.perf_counter(), time.thread_time()
+        began = time.perf_counter()
+        used = time.thread_time()
         while moves := {guide: move for guide in guides if (move := guide.next_move())}:
             for guide, state in zip(moves, grammars.advance(list(moves.values())), strict=True):
                 guide.states.append(state)

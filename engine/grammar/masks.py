@@ -8,7 +8,8 @@ from ...sampler.grammar.matcher import Grammars
 from ..schedule.sequence import Sequence
 from .guide import Guide, work
 
-_PATIENCE, _PATIENCE_EACH = 0.005, 0.0002  # seconds that a step waits, and more for each sequence
+_PATIENCE = 0.005  # seconds that a step waits
+_PATIENCE_EACH = 0.0002  # and more for each sequence
 _WATCHED_SPANS = 16
 
 
@@ -40,7 +41,8 @@ class Masks:
 
     def _submit(self, guides: Mapping[Sequence, Guide]) -> list[Guide]:
         """Start those that are new, and return the batch."""
-        grammars, batch = self._grammars, []
+        grammars = self._grammars
+        batch = []
         assert grammars is not None
         for sequence, guide in guides.items():
             if guide.guesses is None:

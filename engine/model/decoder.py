@@ -60,7 +60,9 @@ class Decoder:
 
         The rest of the last layer reaches no other position, so only rows that are read need it.
         """
-        ops, spec, update = self.ops, self.spec, None
+        ops = self.ops
+        spec = self.spec
+        update = None
         residual = self._join(ops.embed(self.embedding, tokens, spec.embedding_scale), spec.width)
         if self.positions is not None:
             update = self._join(ops.embed(self.positions, batch.positions), spec.width)

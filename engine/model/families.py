@@ -78,7 +78,8 @@ def _gemma3_with_images(config: Any) -> ModelSpec:
 
 
 def _gpt2(config: Any) -> ModelSpec:
-    width, count = positive(config, "n_embd"), positive(config, "n_head")
+    width = positive(config, "n_embd")
+    count = positive(config, "n_head")
     scale = 1 / math.sqrt(width / count) if config.scale_attn_weights else 1.0
     divisors = range(1, positive(config, "n_layer") + 1)
     scales = [scale / d if config.scale_attn_by_inverse_layer_idx else scale for d in divisors]
@@ -137,11 +138,13 @@ def _base(
     scale: float | None = None,
 ) -> ModelSpec:
     """The settings whose names all of Llama's relatives share."""
-    width, query = positive(config, "hidden_size"), positive(config, "num_attention_heads")
+    width = positive(config, "hidden_size")
+    query = positive(config, "num_attention_heads")
     has_own = getattr(config, "head_dim", None) is not None
     head = positive(config, "head_dim") if has_own else width // query
     heads = check_heads(Heads(query, positive(config, "num_key_value_heads"), head))
-    positions, layers = positive(config, "max_position_embeddings"), []
+    positions = positive(config, "max_position_embeddings")
+    layers = []
     for kind in _layer_kinds(config, windows):
         window = positive(config, "sliding_window") if kind == "sliding_attention" else NO_WINDOW
         given = config.rope_parameters.get(kind, config.rope_parameters)

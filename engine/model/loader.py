@@ -24,7 +24,9 @@ class Loader:
     shard: Shard
 
     def decoder(self, max_length: int, layer_done: Callable[[], None]) -> Decoder:
-        spec, names, device = self.spec, self.spec.names, self.ops.device
+        spec = self.spec
+        names = self.spec.names
+        device = self.ops.device
         embedding, head = self._embedding_and_head()
         positions = None
         if names.positions:
@@ -47,7 +49,8 @@ class Loader:
         return Decoder(spec, self.ops, self.shard, embedding, positions, layers, norm, head)
 
     def _embedding_and_head(self) -> tuple[Matrix, Matrix]:
-        spec, epilogue = self.spec, Epilogue(cap=self.spec.logit_cap)
+        spec = self.spec
+        epilogue = Epilogue(cap=self.spec.logit_cap)
         name = f"{spec.names.body}.{spec.names.embedding}.weight"
         tied = spec.tied_embeddings and not self.weights.is_own(_HEAD, tied_to=name)
         stored = self._stored(name if tied else _HEAD, spec.vocabulary, spec.width)
@@ -65,12 +68,15 @@ class Loader:
         def norm(name: str | None) -> Norm | None:
             return self._norm(f"{at}.{name}", spec.width) if name else None
 
-        spec, names, heads = self.spec, self.spec.names, self.spec.heads
+        spec = self.spec
+        names = self.spec.names
+        heads = self.spec.heads
         head_norms = None
         if names.head_norms:
             query, key = (self._norm(f"{at}.{name}", heads.width) for name in names.head_norms)
             head_norms = HeadNorms(query.gain, key.gain, spec.norm_eps)
-        out, inner = self.shard.columns(spec.width), self.shard.columns(spec.mlp_width)
+        out = self.shard.columns(spec.width)
+        inner = self.shard.columns(spec.mlp_width)
         attention_out = self._parts(
             at, [names.attention_out], heads.query * heads.width, [out], spec.attention_out_bias
         )
@@ -93,7 +99,8 @@ class Loader:
         )
 
     def _qkv(self, at: str, layer: LayerSpec) -> Matrix:
-        spec, heads = self.spec, self.spec.heads
+        spec = self.spec
+        heads = self.spec.heads
         shares = [
             self.shard.head_columns(n, heads.width) for n in (heads.query, heads.kv, heads.kv)
         ]
@@ -133,7 +140,8 @@ class Loader:
         return self.ops.pack(weight, bias[0] if bias else None, epilogue)
 
     def _norm(self, name: str, width: int) -> Norm:
-        spec, pack = self.spec, self.ops.pack_vector
+        spec = self.spec
+        pack = self.ops.pack_vector
         gain = self._stored(f"{name}.weight", width).to(self.dtype)
         if spec.gain_offset:  # in fp32, since 16 bits would round the stored gain away
             gain = gain.float() + spec.gain_offset

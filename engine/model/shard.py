@@ -35,7 +35,8 @@ class Shard:
         return replace(whole, query=whole.query // self.ranks, kv=max(whole.kv // self.ranks, 1))
 
     def head_columns(self, count: int, width: int) -> Share:
-        first, held = self.rank * count // self.ranks, max(count // self.ranks, 1)
+        first = self.rank * count // self.ranks
+        held = max(count // self.ranks, 1)
         return Share(count * width, first * width, held * width)
 
     def join(self, ops: Ops, x: Tensor, total: int) -> Tensor:

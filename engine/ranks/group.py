@@ -40,7 +40,8 @@ class Place:
 class Group:
     def __init__(self, place: Place, store: Any, nccl: bool) -> None:
         """Returns once every rank has come."""
-        self.place, self._store = place, store
+        self.place = place
+        self._store = store
         self.lost: str | None = None
         self._pulse = self._gloo("pulse", _SILENCE)
         self._plans = self._gloo("plans", _FOREVER)
@@ -59,7 +60,8 @@ class Group:
         if self.place.local_ranks < self.place.ranks:
             return gloo(*arguments, timeout)
         options = gloo._Options()  # on one machine, nothing need listen beyond loopback
-        options._devices, options._timeout = [gloo.create_device(hostname="127.0.0.1")], timeout
+        options._devices = [gloo.create_device(hostname="127.0.0.1")]
+        options._timeout = timeout
         return gloo(*arguments, options)
 
     def watch(self, ended: Callable[[], None]) -> None:

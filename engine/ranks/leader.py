@@ -20,7 +20,8 @@ class Leader(Runner):
     def __init__(self, group: Group, ranks: ExitStack, *args: Any) -> None:
         """Closing `ranks` ends the others."""
         super().__init__(*args)
-        self._group, self._unsent = group, list[Plan]()
+        self._group = group
+        self._unsent = list[Plan]()
         ranks.callback(self.graphs.clear)  # NCCL cannot shut down while a graph holds it
         self._end_ranks = weakref.finalize(self, ranks.close)  # also if nobody calls `close`
         self.overlaps = True  # so that a plan says "your last draw", and names no token
@@ -30,7 +31,8 @@ class Leader(Runner):
         try:
             # Admitting needs no other rank, so it can wait for a step.
             if not isinstance(plan, AdmitSlot):
-                unsent, self._unsent = self._unsent, []
+                unsent = self._unsent
+                self._unsent = []
                 self._group.tell(unsent)
             return super().carry_out(plan)
         except BaseException:

@@ -20,7 +20,8 @@ class Graphs:
         self, calls: Iterable[tuple[Hashable, Callable[[], None]]], done: Callable[[], None]
     ) -> None:
         """Give the largest first: all share one pool of memory, and the rest then fit inside it."""
-        pool, stream = torch.cuda.graph_pool_handle(), torch.cuda.Stream()
+        pool = torch.cuda.graph_pool_handle()
+        stream = torch.cuda.Stream()
         torch.cuda.synchronize()
         with torch.cuda.stream(stream):
             for key, call in calls:

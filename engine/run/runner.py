@@ -48,7 +48,8 @@ class Launched:
         """Each span that reads any position, with its readings."""
         self.wait()
         readings = [reading for fetched in self.slices for reading in fetched.readings()]
-        collected, start = [], 0
+        collected = []
+        start = 0
         for span in self.spans:
             if count := span.stop - span.read_from:
                 collected.append((span, readings[start : start + count]))
@@ -70,8 +71,11 @@ class Runner:
         self, model: Model, vocabulary: Vocabulary, capacity: Capacity, ladder: Ladder | None
     ) -> None:
         """Without a ladder, steps are not padded. There is no cache until `allocate`."""
-        self.model, self._ops, self._ladder = model, model.ops, ladder
-        ops, self.capacity = model.ops, capacity
+        self.model = model
+        self._ops = model.ops
+        self._ladder = ladder
+        ops = model.ops
+        self.capacity = capacity
         self._on_gpu = ops.device.type == "cuda"
         self.overlaps = self._on_gpu  # a step should be launched before the last is collected
         self.graphs = Graphs()
@@ -155,8 +159,10 @@ class Runner:
         self._computed = plan.spans, packed.positions
 
     def _read(self, plan: plans.Read) -> list[Fetched]:
-        (spans, positions), slices = self._computed, []
-        slots, settled = spans.slots.repeat(spans.counts), plan.settled.repeat(spans.counts)
+        spans, positions = self._computed
+        slices = []
+        slots = spans.slots.repeat(spans.counts)
+        settled = plan.settled.repeat(spans.counts)
         rows = np.flatnonzero(positions >= plan.read_from.repeat(spans.counts))
         for start in range(0, len(rows), self._max_rows):
             part = rows[start : start + self._max_rows]

@@ -69,7 +69,8 @@ class BlockPool:
 
     def publish(self, block: int, key: bytes) -> None:
         if key not in self._by_key:
-            self._by_key[key], self._key_of[block] = block, key
+            self._by_key[key] = block
+            self._key_of[block] = key
 
     def release(self, blocks: Sequence[int]) -> None:
         for block in reversed(blocks):  # a prefix's tail is evicted before its head

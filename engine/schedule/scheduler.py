@@ -52,7 +52,9 @@ class Scheduler:
             self.waiting.pop(sequence, None)
 
     def schedule(self) -> Step:
-        step, budget, preemptions = Step(), self._max_tokens, self.preemptions
+        step = Step()
+        budget = self._max_tokens
+        preemptions = self.preemptions
         for sequence in list(self.running):
             target = sequence.target
             count = min(target - sequence.computed, budget)
@@ -84,7 +86,9 @@ class Scheduler:
         if computed % BLOCK:  # both sequences will write to this block, so each needs its own
             step.copies.append((source[len(shared)], sequence.blocks[len(shared)]))
         step.admitted[sequence] = sequence.computed = computed
-        sequence.published, sequence.slot, sequence.origin = len(shared), self._slots.pop(), None
+        sequence.published = len(shared)
+        sequence.slot = self._slots.pop()
+        sequence.origin = None
         del self.waiting[sequence]
         self.running[sequence] = None
         return True
@@ -120,7 +124,8 @@ class Scheduler:
     def _advance(self, sequence: Sequence, count: int) -> Span:
         start, stop = sequence.computed, sequence.computed + count
         span = Span(sequence, start, min(sequence.read_from, stop), stop)
-        sequence.computed, sequence.read_from = stop, max(sequence.read_from, stop)
+        sequence.computed = stop
+        sequence.read_from = max(sequence.read_from, stop)
         if span.read_from < stop and stop >= sequence.length:
             sequence.length += 1  # the next span can take this draw straight from the device
         self._publish(sequence)
@@ -142,4 +147,6 @@ class Scheduler:
         self._paused.pop(sequence, None)
         del self.running[sequence], sequence.blocks[:]  # which tells forks that it is gone
         sequence.blocks = array("i")
-        sequence.slot, sequence.computed, sequence.published = None, 0, 0
+        sequence.slot = None
+        sequence.computed = 0
+        sequence.published = 0

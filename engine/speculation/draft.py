@@ -21,7 +21,8 @@ _LAYER_BYTES = {"cuda": 80e6, "cpu": 0}
 class DraftModel:
     def __init__(self, runner: Runner, blocks: int, served: Model) -> None:
         self.cost = _step_bytes(runner.model) / _step_bytes(served)
-        self._runner, self._blocks = runner, blocks
+        self._runner = runner
+        self._blocks = blocks
         self.reset()
 
     def reset(self) -> None:
@@ -49,7 +50,8 @@ class DraftModel:
         for sequence, count in wanted.items():
             shadow = self._shadows[sequence]
             shadow.settle(sequence.tokens[len(shadow.tokens) :])
-            shadow.limit, drawn[shadow] = shadow.read_from + count, []
+            shadow.limit = shadow.read_from + count
+            drawn[shadow] = []
             self._scheduler.set_paused(shadow, False)
         for launched in self._launch(max(wanted.values())):
             for span, readings in launched.collect():
@@ -61,7 +63,9 @@ class DraftModel:
 
     def _launch(self, steps: int) -> list[Launched]:
         """Queue the steps back to back. Each takes the last one's draws from the device."""
-        scheduler, runner, launched = self._scheduler, self._runner, list[Launched]()
+        scheduler = self._scheduler
+        runner = self._runner
+        launched = list[Launched]()
         preemptions = scheduler.preemptions
         while len(launched) < steps and scheduler.preemptions == preemptions:
             step = scheduler.schedule()

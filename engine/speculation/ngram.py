@@ -40,7 +40,8 @@ class Lookup:
     def _match_end(self, sequence: Sequence) -> int | None:
         text = self._texts[sequence]
         text += "".join(chr(token % sys.maxunicode) for token in sequence.tokens[len(text) :])
-        self._texts[sequence], found = text, None
+        self._texts[sequence] = text
+        found = None
         for size in _SIZES:
             start = text.rfind(text[-size:], 0, found or len(text) - 1)
             if start < 0:

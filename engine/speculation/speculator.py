@@ -47,7 +47,8 @@ class Record:
 
     def worth(self, price: float, most: int) -> int:
         """How many guesses pay, if each costs `price` tokens. One counts if all before it do."""
-        chance, count = (self.right + 1.6) / (self.right + self.wrong + 2), 0
+        chance = (self.right + 1.6) / (self.right + self.wrong + 2)
+        count = 0
         while count < most and chance ** (count + 1) > price:
             count += 1
         return count
@@ -56,7 +57,9 @@ class Record:
 class Speculator:
     def __init__(self, drafter: Drafter, most: int, device: str) -> None:
         self.totals: Counter[str] = Counter()
-        self._drafter, self._most, self._fixed_rows = drafter, most, _FIXED_ROWS[device]
+        self._drafter = drafter
+        self._most = most
+        self._fixed_rows = _FIXED_ROWS[device]
         self._records: dict[Sequence, Record] = {}
         self._due: dict[Sequence, None] = {}  # have gained tokens since `guess` last ran
 
@@ -70,7 +73,8 @@ class Speculator:
             self._drafter.remove(sequence)
 
     def reset(self) -> None:
-        self._records, self._due = {}, {}
+        self._records = {}
+        self._due = {}
         self._drafter.reset()
 
     def record(self, sequence: Sequence, guesses: list[int], drawn: list[int]) -> None:
@@ -83,7 +87,9 @@ class Speculator:
     def guess(self, running: int) -> None:
         """Give guesses to the sequences for which they should pay, among that many running."""
         price = min(running / (running + self._fixed_rows) + self._drafter.cost, _DEAREST)
-        due, self._due, wanted = self._due, {}, {}
+        due = self._due
+        self._due = {}
+        wanted = {}
         for sequence in due:
             room = min(self._most, sequence.limit - len(sequence.tokens))
             count = 0 if sequence.paused else self._records[sequence].worth(price, room)

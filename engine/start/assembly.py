@@ -51,7 +51,8 @@ class Assembled:
 
 class Assembly:
     def __init__(self, config: EngineConfig, place: Place) -> None:
-        self._config, self._place = config, place
+        self._config = config
+        self._place = place
         self.device = device_of(config, place)
         self.uses_nccl = self.device.type == "cuda" and config.distributed_backend != "gloo"
         self.served = served = StoredModel.open(config.model, config.revision)
@@ -77,7 +78,8 @@ class Assembly:
 
         `first` makes the served model's runner.
         """
-        config, place = self._config, self._place
+        config = self._config
+        place = self._place
         shard = Shard(place.rank, place.ranks, group.gather) if group else Shard()
         served, *drafts = self._sources
         models = [self._load(served, shard), *(self._load(draft, Shard()) for draft in drafts)]
@@ -101,7 +103,8 @@ class Assembly:
         return Assembled(runners, blocks, provenance)
 
     def _provenance(self, model: Model, source: _Source) -> Provenance:
-        files, arithmetic = self.served.files, arithmetic_of(model)
+        files = self.served.files
+        arithmetic = arithmetic_of(model)
         identity = fingerprint(
             files=files.defining(),
             weights_digest=source.weights.digest,
@@ -117,7 +120,8 @@ class Assembly:
     def _allocate(self, runners: list[Runner], group: Group | None) -> int:
         """Every cache, on every rank, gets the same number of blocks."""
         token_bytes = sum(each.model.ops.cache_bytes * each.model.depth for each in runners)
-        steps, sharers = [runner.warm_up for runner in runners], self._place.local_ranks
+        steps = [runner.warm_up for runner in runners]
+        sharers = self._place.local_ranks
         length = self.capacity.length
         blocks = memory.cache_blocks(self._config, self.device, length, token_bytes, steps, sharers)
         blocks = min(group.everyone(blocks)) if group else blocks
@@ -131,8 +135,11 @@ class Assembly:
         return _Source(stored.spec, weights, weights.dtype if name == "auto" else DTYPES[name])
 
     def _load(self, source: _Source, shard: Shard) -> Model:
-        config, spec, length = self._config, source.spec, self.capacity.length
-        threads, shown = threads_of(config, self._place), self._place.rank == 0
+        config = self._config
+        spec = source.spec
+        length = self.capacity.length
+        threads = threads_of(config, self._place)
+        shown = self._place.rank == 0
         ops = open_ops(self.device, source.dtype, shard.heads(spec.heads), _mode(config), threads)
         ops.activate()
         model: Model
@@ -152,7 +159,8 @@ class Assembly:
 
     def _check(self, model: Model) -> tuple[Ladder | None, bool]:
         """Choose and check its kernels. Returns how to pad steps, and whether to use graphs."""
-        config, ladder = self._config, None
+        config = self._config
+        ladder = None
         graphs = self.device.type == "cuda" and not config.enforce_eager
         if self.device.type == "cuda":
             sizes = Ladder(self.capacity.tokens, tensor_cores=model.ops.dtype != torch.float32)

@@ -9,7 +9,8 @@ from ..ranks.group import Place
 
 def device_of(config: EngineConfig, place: Place) -> torch.device:
     """A machine's ranks take GPUs in order, from the one that `device` names."""
-    name, count = config.device, torch.cuda.device_count()
+    name = config.device
+    count = torch.cuda.device_count()
     if name == "cpu" or (name == "auto" and not torch.cuda.is_available()):
         if config.distributed_backend == "nccl":
             raise StartupError("distributed_backend is nccl, which needs GPUs")

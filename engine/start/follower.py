@@ -66,7 +66,8 @@ def _follow_parent() -> NoReturn:
         shutil.rmtree(os.path.dirname(path), ignore_errors=True)  # a killed rank 0 leaves it behind
         os._exit(1)
 
-    watcher, config = threading.Thread(target=outlive, daemon=True), EngineConfig(**options)
+    watcher = threading.Thread(target=outlive, daemon=True)
+    config = EngineConfig(**options)
     watcher.start()
     place = Place(rank, config.tensor_parallel_size, rank, config.tensor_parallel_size)
     follow(config, place, dist.FileStore(path), linger=partial(watcher.join, 0.2))

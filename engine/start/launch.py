@@ -57,7 +57,8 @@ def lead(config: EngineConfig, place: Place, nccl: bool, followers: ExitStack) -
 def _start_followers(config: EngineConfig, stack: ExitStack) -> Any:
     """They meet through a private file, so no port is opened for it."""
     folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="isotoken-ranks-"))
-    store, followers = dist.FileStore(path := os.path.join(folder, "store")), {}
+    store = dist.FileStore(path := os.path.join(folder, "store"))
+    followers = {}
     for rank in range(1, config.tensor_parallel_size):
         # It ends when its stdin closes.
         process = stack.enter_context(start_child(f"{__package__}.follower", stdin=subprocess.PIPE))

@@ -37,11 +37,13 @@ def cache_blocks(
     useful = config.max_num_seqs * blocks_for(max_length)
     if device.type == "cuda":
         spare = _spare_on_gpu(config.gpu_memory_utilization, largest_steps)
-        remedy, wanted = "--gpu-memory-utilization", spare // (token_bytes * BLOCK)
+        remedy = "--gpu-memory-utilization"
+        wanted = spare // (token_bytes * BLOCK)
     else:
         for step in largest_steps:
             step()
-        spare, remedy = _spare_on_host() // local_ranks, "the machine's free memory"
+        spare = _spare_on_host() // local_ranks
+        remedy = "the machine's free memory"
         wanted = min(useful, min(_CPU_DEFAULT, spare // 2) // (token_bytes * BLOCK))
     fitting = max(0, spare // (token_bytes * BLOCK) - 1)  # one is the scratch block
     if fitting * BLOCK < max_length:
@@ -72,7 +74,8 @@ def _spare_on_gpu(utilization: float, largest_steps: Steps) -> int:
         step()
         working += torch.cuda.memory_reserved() - before
     torch.cuda.empty_cache()
-    held, (free, total) = torch.cuda.memory_reserved(), torch.cuda.mem_get_info()
+    held = torch.cuda.memory_reserved()
+    free, total = torch.cuda.mem_get_info()
     ours = held + min(total - free - held, _CUDA_CONTEXT)
     graphs = _GRAPHS * len(largest_steps)
     # The quarter is for the fragments that steps of many sizes leave.

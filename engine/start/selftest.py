@@ -31,7 +31,8 @@ KNOWN = {
 }
 
 _HEADS = Heads(query=4, kv=2, width=24, cap=3.0)
-_ROWS, _WIDTH = kernels.BLOCK * 9, 192  # two segments; the width is that of all the heads
+_ROWS = kernels.BLOCK * 9  # two segments
+_WIDTH = 192  # that of all the heads
 
 
 def run(device: torch.device, threads: int | None) -> None:
@@ -59,7 +60,8 @@ def _results(ops: Ops) -> Iterator[tuple[str, Tensor]]:
         )
 
     rows = torch.arange(_ROWS, dtype=torch.int32, device=ops.device)
-    table, weight = ops.pack(noise("x", _ROWS, _WIDTH)), noise("w", _WIDTH, _WIDTH)
+    table = ops.pack(noise("x", _ROWS, _WIDTH))
+    weight = noise("w", _WIDTH, _WIDTH)
     gain, bias = (ops.pack_vector(noise(name, _WIDTH, scale=32)) for name in "gb")
     x = ops.norm(ops.embed(table, rows, 3.3), None, Norm(gain, 1e-5, bias, centred=True))
     yield "norm", x
@@ -73,7 +75,8 @@ def _results(ops: Ops) -> Iterator[tuple[str, Tensor]]:
 
 
 def _attended(ops: Ops, qkv: Tensor, gain: Tensor) -> Tensor:
-    blocks, zero = np.arange(_ROWS // kernels.BLOCK, dtype=np.int32), np.zeros(1, np.int32)
+    blocks = np.arange(_ROWS // kernels.BLOCK, dtype=np.int32)
+    zero = np.zeros(1, np.int32)
     layout = BatchFormat(ops.tiling, 1, _ROWS)
     packed = layout.pack(Spans(zero, zero, zero + _ROWS, zero.repeat(_ROWS), blocks), _ROWS)
     batch = layout.view(torch.from_numpy(packed.data).to(ops.device), _ROWS)

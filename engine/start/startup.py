@@ -62,9 +62,11 @@ def follow_unless_first(config: EngineConfig) -> None:
 def _start(
     config: EngineConfig, share: Callable[[Intake], None], on_rank_lost: GiveUp | None
 ) -> Engine:
-    began, place = time.monotonic(), place_of(config)
+    began = time.monotonic()
+    place = place_of(config)
     assembly = Assembly(config, place)
-    tokenizer, vocabulary = assembly.served.tokenizer, assembly.vocabulary
+    tokenizer = assembly.served.tokenizer
+    vocabulary = assembly.vocabulary
     limits = assembly.capacity.length, config.max_num_seqs
     intake = Intake(
         tokenizer, assembly.template, vocabulary, *limits, _grammars(tokenizer, vocabulary)
@@ -80,14 +82,16 @@ def _start(
         *(config.model, assembly.device, time.monotonic() - began),
         *(assembly.dtype, parts.blocks * BLOCK, parts.provenance.fingerprint),
     )
-    caching, speculator = config.enable_prefix_caching, _speculator(config, parts)
+    caching = config.enable_prefix_caching
+    speculator = _speculator(config, parts)
     return Engine(parts.runners[0], intake, parts.provenance, parts.blocks, caching, speculator)
 
 
 def _assemble_with_ranks(
     config: EngineConfig, place: Place, assembly: Assembly, on_rank_lost: GiveUp | None
 ) -> Assembled:
-    ranks, running = ExitStack(), False
+    ranks = ExitStack()
+    running = False
     followers = ranks.enter_context(ExitStack())
 
     def ended() -> None:

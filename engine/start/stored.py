@@ -42,7 +42,9 @@ class StoredModel:
             draft = StoredModel.open(name, revision=None)
         except StartupError as error:
             raise StartupError(f"spec_model: {error}") from error
-        ours, theirs, problem = self.tokenizer, draft.tokenizer, None
+        ours = self.tokenizer
+        theirs = draft.tokenizer
+        problem = None
         if draft.spec.vocabulary != self.spec.vocabulary:
             problem = f"it has {draft.spec.vocabulary} tokens, not {self.spec.vocabulary}"
         elif ours and theirs and ours.pieces != theirs.pieces:
@@ -74,7 +76,8 @@ class StoredModel:
         return length
 
     def vocabulary(self) -> Vocabulary:
-        size, tokenizer = self.spec.vocabulary, self.tokenizer
+        size = self.spec.vocabulary
+        tokenizer = self.tokenizer
         config = self.files.json("config.json")
         sources = (
             self.files.json("generation_config.json").get("eos_token_id"),

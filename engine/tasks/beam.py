@@ -32,8 +32,10 @@ class Beam:
 
 class BeamSearch(Task):
     def __init__(self, request: Request, salt: bytes, kit: Toolkit) -> None:
-        self.request, self._salt = request, salt
-        sampling, last = request.sampling, len(request.prompt) - 1
+        self.request = request
+        self._salt = salt
+        sampling = request.sampling
+        last = len(request.prompt) - 1
         self._width = sampling.beam_width
         endings = {*(() if sampling.ignore_eos else kit.eos_ids), *sampling.stop_token_ids}
         # Enough that `width` go on even if each beam's best continuations all end the reply.
@@ -45,7 +47,8 @@ class BeamSearch(Task):
         choice = Choice(request, None, kit.tokenizer, kit.eos_ids)
         self._live = {root: Beam(root, choice, Guide.start(sampling))}  # best first
         self._finished: list[tuple[float, Choice]] = []  # best first, with their scores
-        self._echo, self._scores = PromptScores(request), Scores()
+        self._echo = PromptScores(request)
+        self._scores = Scores()
         self._rescored: dict[Sequence, Choice] = {}
         self.sequences = [root]
         if self._echo.missing:  # first, so that the search finds the prompt in the cache
@@ -62,7 +65,8 @@ class BeamSearch(Task):
             [reading] = readings
             if reading.token < 0:
                 raise failure_of(reading, beam.guide)
-            beam.top, sequence.paused = reading.top, True
+            beam.top = reading.top
+            sequence.paused = True
             if all(beam.top is not None for beam in self._live.values()):
                 return self._next_round()
         elif sequence in self._rescored:
@@ -85,7 +89,8 @@ class BeamSearch(Task):
         return Update(self.request.id, outputs, self._echo.report(), usage)
 
     def _next_round(self) -> list[Sequence]:
-        parents, going_on = list(self._live), self._continuations()
+        parents = list(self._live)
+        going_on = self._continuations()
         if going_on and self._cannot_improve(going_on[0]):
             going_on = []
         heirs: dict[Sequence, int] = {}  # a parent's best continuation keeps its sequence
@@ -96,7 +101,8 @@ class BeamSearch(Task):
             else:
                 heirs[beam.sequence] = token
         for parent in parents:
-            parent.paused, parent.finished = False, parent not in heirs
+            parent.paused = False
+            parent.finished = parent not in heirs
             if parent in heirs:
                 parent.settle([heirs[parent]])
         self._live = {beam.sequence: beam for beam in going_on}
@@ -105,7 +111,8 @@ class BeamSearch(Task):
 
     def _continuations(self) -> list[Beam]:
         """Rank all continuations. Keep those that finish, and return the best that do not."""
-        beams, shown = list(self._live.values()), self.request.sampling.logprobs or 0
+        beams = list(self._live.values())
+        shown = self.request.sampling.logprobs or 0
         ranked = sorted(
             (-(beam.total + logprob), token, index, logprob)
             for index, beam in enumerate(beams)
@@ -113,7 +120,8 @@ class BeamSearch(Task):
         )
         going_on: list[Beam] = []
         for rank, (negated, token, index, logprob) in enumerate(ranked[: self._candidates]):
-            parent, choice = beams[index], beams[index].choice.fork()
+            parent = beams[index]
+            choice = beams[index].choice.fork()
             top = dict(list((parent.top or {}).items())[:shown])
             choice.append(Reading(token, logprob, logprob, top))
             if choice.finish_reason is None:
@@ -128,7 +136,8 @@ class BeamSearch(Task):
         return going_on
 
     def _cannot_improve(self, best: Beam) -> bool:
-        sampling, length = self.request.sampling, len(best.choice.tokens)
+        sampling = self.request.sampling
+        length = len(best.choice.tokens)
         if len(self._finished) < self._width:
             return False
         if sampling.early_stopping == "never" and sampling.length_penalty > 0:
@@ -143,7 +152,8 @@ class BeamSearch(Task):
         return [choice for _, choice in self._finished[: self.request.sampling.n]]
 
     def _rescore(self) -> list[Sequence]:
-        prompt, sampling = self.request.prompt, self.request.sampling
+        prompt = self.request.prompt
+        sampling = self.request.sampling
         if sampling.logprobs is not None and sampling.logprobs_mode == "raw":
             for choice in self._results():
                 tokens = prompt + choice.tokens

@@ -41,7 +41,8 @@ class Choice:
         return twin
 
     def append(self, reading: Reading) -> None:
-        (token, logprob, raw_logprob, top), sampling = reading, self._sampling
+        token, logprob, raw_logprob, top = reading
+        sampling = self._sampling
         self.tokens.append(token)
         self.logprobs.append(logprob)
         self.raw_logprobs.append(raw_logprob)
@@ -62,7 +63,8 @@ class Choice:
 
     def report(self, index: int) -> Completion:
         """All that has not been reported before."""
-        tokens, text = slice(self._reported_tokens, None), self._reported_text
+        tokens = slice(self._reported_tokens, None)
+        text = self._reported_text
         self._reported_tokens = len(self.tokens)
         self._reported_text = self._stream.settled
         scored = self._sampling.logprobs is not None

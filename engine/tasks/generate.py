@@ -22,7 +22,8 @@ class Generate(Task):
         self.request = request
         self._speculator = kit.speculator
         self._scores = PromptScores(request)
-        sampling, last = request.sampling, len(request.prompt) - 1
+        sampling = request.sampling
+        last = len(request.prompt) - 1
         self._choices = {
             Sequence(list(request.prompt), last, last + request.max_tokens, salt): Choice(
                 request, choice_seed(sampling.seed, index), kit.tokenizer, kit.eos_ids
@@ -48,7 +49,9 @@ class Generate(Task):
             readings = self._scores.take(readings)
         if not readings:
             return ()
-        choice, guide, guesses = self._choices[sequence], self._guides[sequence], sequence.tentative
+        choice = self._choices[sequence]
+        guide = self._guides[sequence]
+        guesses = sequence.tentative
         drawn: list[int] = []
         # A reading counts only if it had its mask, and the guesses before it were the draws.
         for reading in readings[: len(guide.states)] if guide else readings:

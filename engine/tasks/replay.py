@@ -29,7 +29,8 @@ class Replay(Generate):
 
     def advance(self, sequence: Sequence, readings: list[Reading]) -> Iterable[Sequence]:
         before = len(self._choices[sequence].tokens)
-        ended, tokens = super().advance(sequence, readings), self._choices[sequence].tokens
+        ended = super().advance(sequence, readings)
+        tokens = self._choices[sequence].tokens
         if sequence.finished or len(tokens) == before:
             return ended
         if before + common_length(tokens[before:], self._claims[sequence][before:]) < len(tokens):

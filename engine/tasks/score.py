@@ -34,7 +34,8 @@ class Scores:
         return not self._expected
 
     def expect(self, sequence: Sequence) -> Sequence:
-        self.readings[sequence], self._expected[sequence] = [], sequence.limit - sequence.read_from
+        self.readings[sequence] = []
+        self._expected[sequence] = sequence.limit - sequence.read_from
         return sequence
 
     def take(self, sequence: Sequence, readings: list[Reading]) -> bool:
@@ -63,7 +64,8 @@ class PromptScores:
 
     def report(self) -> PromptLogprobs | None:
         """The scores the first time, and None after that."""
-        wanted, self.wanted = self.wanted, False
+        wanted = self.wanted
+        self.wanted = False
         return self._scores if wanted else None
 
 
@@ -83,7 +85,8 @@ class Score(Task):
     def update(self) -> Update | None:
         if self._scores.missing:
             return None
-        request, sampling = self.request, self.request.sampling
+        request = self.request
+        sampling = self.request.sampling
         seeds = [
             choice_seed(sampling.seed, index) if sampling.beam_width == 1 else None
             for index in range(sampling.n)

@@ -17,8 +17,12 @@ from .task import Task
 class Select(Task):
     def __init__(self, request: Request, salt: bytes) -> None:
         assert request.select is not None
-        self.request, self._given, self._scores = request, request.select, Scores()
-        prompt, endings, expect = request.prompt, self._given.endings, self._scores.expect
+        self.request = request
+        self._given = request.select
+        self._scores = Scores()
+        prompt = request.prompt
+        endings = self._given.endings
+        expect = self._scores.expect
         self._choices = [expect(scoring(prompt + ending, len(prompt), salt)) for ending in endings]
         unconditional = self._given.method == "unconditional_likelihood_normalized"
         self._alone = {  # by the choice's index; a first token has no logprob without a prompt
@@ -42,7 +46,8 @@ class Select(Task):
     def update(self) -> Update | None:
         if not self._scores.complete:
             return None
-        choices, rows = self._given, list(map(self._logprobs, self._choices))
+        choices = self._given
+        rows = list(map(self._logprobs, self._choices))
         alone = [self._logprobs(self._alone.get(index)) for index in range(len(rows))]
         values = _scores(choices.method, rows, alone)
         best = values.index(max(values))
@@ -69,7 +74,8 @@ def _scores(method: Method, rows: list[list[float]], alone: list[list[float]]) -
 
 def _positions_kept(rows: list[list[float]], means: list[float]) -> list[float]:
     """For how many positions each choice stays among the best. Its mean pads a short one."""
-    kept, counts = list(range(len(rows))), [0.0] * len(rows)
+    kept = list(range(len(rows)))
+    counts = [0.0] * len(rows)
     for column in zip_longest(*rows):
         values = {i: means[i] if column[i] is None else column[i] for i in kept}
         best = max(values.values())

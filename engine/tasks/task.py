@@ -29,7 +29,8 @@ def failure_of(reading: Reading, guide: Guide | None = None, guesses: int = 0) -
     """For a reading with no token, which came after that many guesses."""
     message, param = FAILURES[reading.token]
     if guide is not None and param is not None:
-        message, param = guide.dead_end(guesses), guide.grammar.param
+        message = guide.dead_end(guesses)
+        param = guide.grammar.param
     return TaskFailed(Failure(message, param))
 
 

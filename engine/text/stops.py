@@ -34,7 +34,8 @@ class TextStream:
         ]
         if found:
             start, end = min(found)
-            self.text, self._closed = self.text[: end if self._keep_stop else start], True
+            self.text = self.text[: end if self._keep_stop else start]
+            self._closed = True
         return self._closed
 
     def close(self) -> None:

@@ -56,7 +56,8 @@ class ChatTemplate:
     def render(self, chat: Chat) -> str:
         if chat.add_generation_prompt and chat.continue_final_message:
             raise RequestError("continue_final_message", "rules out add_generation_prompt")
-        prompted, variables = chat.add_generation_prompt, self._variables(chat)
+        prompted = chat.add_generation_prompt
+        variables = self._variables(chat)
         try:
             text: str = self.tokenizer.pretrained.apply_chat_template(
                 [self._entry(message) for message in chat.messages],

@@ -65,7 +65,8 @@ class Tokenizer:
         """Where each of `encode`'s tokens starts. An added one starts where the last ended."""
         with _turn(text):
             spans = self._backend.encode_batch([text], False, add_special_tokens)[0].offsets
-        starts, reached = [], 0
+        starts = []
+        reached = 0
         for start, end in spans:
             # Some tokenizers leave a token's leading space out of its span.
             starts.append(min(start, reached) if end else reached)
@@ -74,7 +75,9 @@ class Tokenizer:
 
     def decode(self, tokens: list[int], skip_special_tokens: bool) -> tuple[str, list[int]]:
         """A whole text, and where each token starts in it."""
-        stream, offsets, at_start = TextStream(), [], True
+        stream = TextStream()
+        offsets = []
+        at_start = True
         for token in tokens:
             piece = self.piece(token, skip_special_tokens)
             if at_start and piece:
@@ -93,8 +96,10 @@ class Tokenizer:
 
     def _all_pieces(self) -> list[bytes]:
         recipe = _decoding(self.pretrained)
-        byte_level, byte_fallback = '"ByteLevel"' in recipe, '"ByteFallback"' in recipe
-        alphabet, vocabulary = _byte_alphabet(), self._backend.get_vocab()
+        byte_level = '"ByteLevel"' in recipe
+        byte_fallback = '"ByteFallback"' in recipe
+        alphabet = _byte_alphabet()
+        vocabulary = self._backend.get_vocab()
         pieces = [b""] * (max(vocabulary.values()) + 1)
         for name, token in vocabulary.items():
             if byte_fallback and (byte := _BYTE_TOKEN.fullmatch(name)):

@@ -132,7 +132,10 @@ def philox(seed: Scalar, counter: Scalar, context: Scalar) -> tuple[Scalar, Scal
     k0, k1 = u64(seed) & _LOW, u64(seed) >> u64(32)
     for _ in range(10):
         a, b = c0 * u64(0xD2511F53), c2 * u64(0xCD9E8D57)
-        c0, c1, c2, c3 = (b >> u64(32)) ^ c1 ^ k0, b & _LOW, (a >> u64(32)) ^ c3 ^ k1, a & _LOW
+        c0 = (b >> u64(32)) ^ c1 ^ k0
+        c1 = b & _LOW
+        c2 = (a >> u64(32)) ^ c3 ^ k1
+        c3 = a & _LOW
         k0, k1 = (k0 + u64(0x9E3779B9)) & _LOW, (k1 + u64(0xBB67AE85)) & _LOW
     return c0, c1, c2, c3
 

@@ -38,9 +38,11 @@ def _weigh(scores: Array, state: State, unmasked: int, group: int, rule: Rule) -
 
     The tile's first token sees `unmasked` of the block's keys, and each later token one more.
     """
-    (top, mass, total), (scale, cap, window) = state, rule
+    top, mass, total = state
+    scale, cap, window = rule
     for row in range(len(scores)):
-        visible, highest = unmasked + row // group, _flip(to_bits(top[row]))
+        visible = unmasked + row // group
+        highest = _flip(to_bits(top[row]))
         for key in range(BLOCK):
             scores[row, key] *= f32(scale)
         if cap:
@@ -65,12 +67,15 @@ def _weigh(scores: Array, state: State, unmasked: int, group: int, rule: Rule) -
 @helper
 def _merge(state: State, part: State) -> None:
     """Fold `part` into `state`, and empty it."""
-    (top, mass, total), (part_top, part_mass, part_total) = state, part
+    top, mass, total = state
+    part_top, part_mass, part_total = part
     for row in range(len(top)):
         new_top = max(top[row], part_top[row])
         old, new = exp(top[row] - new_top), exp(part_top[row] - new_top)
-        top[row], mass[row] = new_top, fma(mass[row], old, part_mass[row] * new)
-        part_top[row], part_mass[row] = NO_SCORE, 0
+        top[row] = new_top
+        mass[row] = fma(mass[row], old, part_mass[row] * new)
+        part_top[row] = NO_SCORE
+        part_mass[row] = 0
         for j in range(total.shape[1]):
             total[row, j] = fma(total[row, j], old, part_total[row, j] * new)
             part_total[row, j] = 0
@@ -87,14 +92,24 @@ def _tile(
     rule: Rule,
     out: Array,
 ) -> None:
-    first, count, position, table = tile[0], tile[1], tile[2], tile[3]
-    kv_heads, width, padded = keys.shape[1], keys.shape[2], values.shape[3]
+    first = tile[0]
+    count = tile[1]
+    position = tile[2]
+    table = tile[3]
+    kv_heads = keys.shape[1]
+    width = keys.shape[2]
+    padded = values.shape[3]
     group = out.shape[1] // (kv_heads * width)
-    rows, column, stop = count * group, head * group * width, position + count
+    rows = count * group
+    column = head * group * width
+    stop = position + count
     queries = qkv[first : first + count, column : column + group * width].copy()
     scores = np.empty((rows, BLOCK), np.float32)
-    state, part = _new_state(rows, padded), _new_state(rows, padded)
-    zero, block, panel = i64(0), i64(BLOCK), i64(PANEL)
+    state = _new_state(rows, padded)
+    part = _new_state(rows, padded)
+    zero = i64(0)
+    block = i64(BLOCK)
+    panel = i64(PANEL)
     for start in range(max(position + 1 - rule[2], 0) // BLOCK * BLOCK, stop, BLOCK):
         page = (blocks[table + start // BLOCK] * kv_heads + head) * BLOCK
         scores[:] = 0
@@ -102,7 +117,8 @@ def _tile(
         weights = scores, zero, block
         accumulate(rows, block // panel, width, (queries, zero, width), key_block, weights)
         _weigh(scores, part, position + 1 - start, group, rule)
-        value_block, depth = (values, page * padded, padded, panel), min(BLOCK, stop - start)
+        value_block = (values, page * padded, padded, panel)
+        depth = min(BLOCK, stop - start)
         accumulate(rows, padded // PANEL, depth, weights, value_block, (part[2], zero, padded))
         if (start + BLOCK) % SEGMENT == 0 or start + BLOCK >= stop:
             _merge(state, part)
@@ -129,5 +145,6 @@ def attend(
     kv_heads = keys.shape[1]
     for thread in numba.prange(threads):  # jobs are dealt in turn, since their sizes run downhill
         for job in range(i64(thread), len(tiles) * kv_heads, threads):
-            tile, head = tiles[job // kv_heads], job % kv_heads
+            tile = tiles[job // kv_heads]
+            head = job % kv_heads
             _tile(qkv, keys, values, blocks, tile, head, (scale, cap, window), out)

@@ -42,14 +42,16 @@ def _or(empty: Array, tensor: Tensor | None) -> Array:
 def _with_epilogue(x: Tensor, bias: Tensor | None, epilogue: Epilogue) -> Tensor:
     """Overwrites `x`."""
     gated = np.empty((len(x), x.shape[1] // 2 if epilogue.gated else 0), np.float32)
-    activation, cap = CODES.index(epilogue.activation), float(epilogue.cap or 0)
+    activation = CODES.index(epilogue.activation)
+    cap = float(epilogue.cap or 0)
     layers.epilogue(x.numpy(), _or(_NO_VECTOR, bias), activation, cap, gated)
     return torch.from_numpy(gated) if epilogue.gated else x
 
 
 class CpuOps:
     def __init__(self, heads: Heads, deterministic: bool, threads: int) -> None:
-        self.device, self.dtype = torch.device("cpu"), torch.float32
+        self.device = torch.device("cpu")
+        self.dtype = torch.float32
         self.tiling = Tiling(whole_tokens=max(1, _TILE_ROWS // heads.group))
         self._heads = heads
         self._value_width = round_up(heads.width, matmul.PANEL)

@@ -19,7 +19,8 @@ def _times_sigmoid(x: Scalar, z: Scalar) -> Scalar:
 
 @inline
 def _gelu(x: Scalar) -> Scalar:
-    t, series = f32(1) / fma(abs(x), f32(TAIL_RATE), f32(1)), f32(TAIL_SERIES[0])
+    t = f32(1) / fma(abs(x), f32(TAIL_RATE), f32(1))
+    series = f32(TAIL_SERIES[0])
     for coefficient in TAIL_SERIES[1:]:
         series = fma(series, t, f32(coefficient))
     tail = series * t * exp(x * x * f32(-0.5))

@@ -39,7 +39,8 @@ def parallel_kernel(function: Function) -> Function:
 def _cached(function: Function, parallel: bool) -> Function:
     # Numba notices a change only in the function's own file. A folder named after all the sources
     # keeps it from loading a kernel that was compiled with older helpers or constants.
-    usual, numba.config.CACHE_DIR = numba.config.CACHE_DIR, _folder()
+    usual = numba.config.CACHE_DIR
+    numba.config.CACHE_DIR = _folder()
     try:
         options = {"error_model": "numpy", "nogil": True, "cache": True, "parallel": parallel}
         return cast(Function, numba.njit(**options)(function))

@@ -22,7 +22,8 @@ def _add(x: Array, more: Array) -> None:
 def _normalise(
     x: Array, gain: Array, eps: float, centred: Scalar, out: Array, terms: Array
 ) -> None:
-    width, mean = len(x), f32(0)
+    width = len(x)
+    mean = f32(0)
     if centred:
         for j in range(width):
             terms[j] = x[j]
@@ -68,7 +69,10 @@ def epilogue(x: Array, bias: Array, activation: int, cap: float, gated: Array) -
 def _rotate(head: Array, angles: Array) -> None:
     half = len(head) // 2
     for j in range(half):
-        a, b, cos, sin = head[j], head[j + half], angles[j], angles[j + half]
+        a = head[j]
+        b = head[j + half]
+        cos = angles[j]
+        sin = angles[j + half]
         head[j], head[j + half] = a * cos - b * sin, b * cos + a * sin
 
 

@@ -56,7 +56,8 @@ def _widen(builder: Any, pointer: Any, kind: Any, lanes: int) -> Any:
 def _emit_tile(builder: Any, kind: Any, args: Any, height: int, panels: range) -> None:
     """Continue the chains of `height` rows by these panels, holding them in registers."""
     x, x_step, w, w_step, panel_step, out, out_step, depth = args
-    index, floats = ir.IntType(64), ir.VectorType(ir.FloatType(), PANEL)
+    index = ir.IntType(64)
+    floats = ir.VectorType(ir.FloatType(), PANEL)
     fused = cgutils.get_or_insert_function(
         builder.module, ir.FunctionType(floats, [floats] * 3), f"llvm.fma.v{PANEL}f32"
     )
@@ -73,10 +74,8 @@ def _emit_tile(builder: Any, kind: Any, args: Any, height: int, panels: range) -
         place: cgutils.alloca_once_value(builder, builder.load(home, align=4))
         for place, home in homes.items()
     }
-    blank, first = (
-        ir.Constant(floats, None),
-        ir.Constant(ir.VectorType(ir.IntType(32), PANEL), None),
-    )
+    blank = ir.Constant(floats, None)
+    first = ir.Constant(ir.VectorType(ir.IntType(32), PANEL), None)
     with cgutils.for_range(builder, depth) as loop:
         along = builder.mul(loop.index, w_step)
         ws = {p: _widen(builder, at(w, index(p), panel_step, along), kind, PANEL) for p in panels}
@@ -137,7 +136,8 @@ def accumulate(rows: int, panels: int, depth: int, x: Any, w: Any, out: Any) -> 
 
 @helper
 def _band(x: Array, panels: Array, out: Array, first: int, band: int) -> None:
-    rows, (depth, width) = min(_SLAB, len(x) - first), (x.shape[1], out.shape[1])
+    rows = min(_SLAB, len(x) - first)
+    depth, width = (x.shape[1], out.shape[1])
     column = band * _BAND * PANEL
     for row in range(first, first + rows):
         for lane in range(_BAND * PANEL):

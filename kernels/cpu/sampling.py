@@ -53,7 +53,8 @@ def _penalise(
     marks = history.marks[slot].copy()
     for position in range(history.committed[slot], length):
         marks[history.tokens[slot, position]] += 1
-    repetition, too_short = settings.repetition[slot], length < settings.min_length[slot]
+    repetition = settings.repetition[slot]
+    too_short = length < settings.min_length[slot]
     for token, mark in enumerate(marks):
         score = scores[token]
         if mark & ENDS and too_short:
@@ -71,7 +72,8 @@ def _adjust(
     logits: Array, settings: Settings[Array], history: History[Array], rows: Rows[Array], row: int
 ) -> Array:
     """Scores: the logits after masks, bias and penalties."""
-    slot, scores = rows.slot[row], logits.copy()
+    slot = rows.slot[row]
+    scores = logits.copy()
     if settings.biased[slot]:
         for token in range(len(scores)):
             scores[token] += history.bias[slot, token]
@@ -107,7 +109,10 @@ def _draw(scores: Array, temperature: Scalar, seed: Scalar, context: Scalar) -> 
         words = np.empty(len(scores) + 3, np.uint32)
         for i in range(len(words) // 4):
             a, b, c, d = philox(seed, i, context)
-            words[4 * i], words[4 * i + 1], words[4 * i + 2], words[4 * i + 3] = a, b, c, d
+            words[4 * i] = a
+            words[4 * i + 1] = b
+            words[4 * i + 2] = c
+            words[4 * i + 3] = d
         noisy = np.empty_like(scores)
         for token in range(len(scores)):
             noisy[token] = fma(temperature, gumbel(words[token]), scores[token])
@@ -121,7 +126,8 @@ def _log_mass(scores: Array, peak: Scalar, coldness: Scalar) -> Scalar:
     total = 0
     for start in range(0, len(scores), CHUNK):
         chunk = scores[start : start + CHUNK]
-        own_peak, mass = _peak(chunk), 0
+        own_peak = _peak(chunk)
+        mass = 0
         if own_peak > _MASKED:
             for token in range(len(chunk)):
                 mass += weight(chunk[token], own_peak, coldness)
@@ -153,8 +159,10 @@ def _read_row(
     drawable: int,
     row: int,
 ) -> None:
-    slot, length = rows.slot[row], rows.position[row] + 1
-    temperature, scores = settings.temperature[slot], logits
+    slot = rows.slot[row]
+    length = rows.position[row] + 1
+    temperature = settings.temperature[slot]
+    scores = logits
     draws = length >= settings.prompt_length[slot]
     bad = 0
     for logit in logits:
@@ -172,7 +180,8 @@ def _read_row(
         else:
             if settings.staged[slot]:
                 top_p = top_p_at(settings, history, slot, length)
-                min_p, top_k = settings.min_p[slot], settings.top_k[slot]
+                min_p = settings.min_p[slot]
+                top_k = settings.top_k[slot]
                 truncate(scores, peak, temperature, min_p, top_k, top_p)
             context = context_at(history, slot, length)
             token = _draw(scores, temperature, settings.seed[slot], context)
@@ -180,7 +189,9 @@ def _read_row(
     if draws:
         history.last_draw[slot] = max(token, 0)
     if token >= 0 and settings.logprobs[slot] >= 0:
-        tokens, logprobs, top = out.tokens[row], out.logprobs[row], settings.logprobs[slot]
+        tokens = out.tokens[row]
+        logprobs = out.logprobs[row]
+        top = settings.logprobs[slot]
         processed = draws and settings.processed[slot] != 0
         _report(logits, f32(1), 0 if processed else i64(top), tokens, logprobs)
         out.raw[row] = logprobs[0]

@@ -15,7 +15,9 @@ _HIGHEST = np.iinfo(np.int64).max
 @helper
 def _boundary(keys: Array, weights: Array, goal: Scalar) -> Scalar:
     """The highest key such that it and those above weigh at least `goal`. Consumes both arrays."""
-    low, high, count = keys.min(), keys.max(), len(keys)
+    low = keys.min()
+    high = keys.max()
+    count = len(keys)
     while low < high:
         pivot = (low >> 1) + (high >> 1) + ((low | high) & 1)
         above = 0
@@ -24,12 +26,17 @@ def _boundary(keys: Array, weights: Array, goal: Scalar) -> Scalar:
         upper = above >= goal
         if not upper:
             goal -= above
-        low, high, kept = _HIGHEST, _LOWEST, 0
+        low = _HIGHEST
+        high = _LOWEST
+        kept = 0
         for i in range(count):
             key = keys[i]
             if (key >= pivot) == upper:
-                keys[kept], weights[kept] = key, weights[i]
-                low, high, kept = min(low, key), max(high, key), kept + 1
+                keys[kept] = key
+                weights[kept] = weights[i]
+                low = min(low, key)
+                high = max(high, key)
+                kept = kept + 1
         count = kept
     return low
 
@@ -40,7 +47,8 @@ def truncate(
 ) -> None:
     """Set the scores that are not kept to -inf. `peak` is the highest, and is finite."""
     floor = fma(temperature, log(min_p), peak) if min_p > 0 else np.finfo(np.float32).min
-    keys, count = np.empty(len(scores), np.int64), 0
+    keys = np.empty(len(scores), np.int64)
+    count = 0
     for token, score in enumerate(scores):
         keys[count] = rank(score, token)
         count += score >= floor
@@ -50,7 +58,8 @@ def truncate(
         cut = _boundary(keys.copy(), np.ones(count, np.int64), i64(top_k))
         keys = keys[keys >= cut]
     if top_p < 1:
-        weights, coldness = np.empty(len(keys), np.int64), f32(1) / temperature
+        weights = np.empty(len(keys), np.int64)
+        coldness = f32(1) / temperature
         for i in range(len(keys)):
             weights[i] = weight(score_of(keys[i]), peak, coldness)
         goal = np.ceil(np.float64(weights.sum()) * np.float64(top_p))

@@ -76,7 +76,8 @@ def _absorb(
     PORTABLE: tl.constexpr = queries.dtype == tl.float32
     scores = tl.dot(queries, keys.T, input_precision="ieee")
     if PORTABLE or CAP is not None:
-        scores, scale = scores * scale, 1.0
+        scores = scores * scale
+        scale = 1.0
     if CAP is not None:
         scores = soft_cap(scores, CAP, PORTABLE)
     if (behind < BLOCK - 1) | (behind + offsets.shape[0] > window):
@@ -85,12 +86,15 @@ def _absorb(
         scores = tl.where(distance.to(tl.uint32) < window.to(tl.uint32), scores, MASKED)
     if PORTABLE:
         top = tl.maximum(state[0], tl.max(scores, 1))
-        shrink, weights = exp(state[0] - top), exp(scores - top[:, None])
-        ones, mass = tl.full((BLOCK, 1), 1, tl.float32), (state[1] * shrink)[:, None]
+        shrink = exp(state[0] - top)
+        weights = exp(scores - top[:, None])
+        ones = tl.full((BLOCK, 1), 1, tl.float32)
+        mass = (state[1] * shrink)[:, None]
         mass = tl.dot(weights, ones, mass, input_precision="ieee").reshape(top.shape)
     else:
         top = tl.maximum(state[0], tl.max(scores, 1) * (scale * LOG2_E))
-        shrink, weights = exp2(state[0] - top), exp2(fma(scores, scale * LOG2_E, -top[:, None]))
+        shrink = exp2(state[0] - top)
+        weights = exp2(fma(scores, scale * LOG2_E, -top[:, None]))
         mass = fma(state[1], shrink, tl.sum(weights, 1))
     total = state[2] * shrink[:, None]
     return top, mass, tl.dot(weights.to(values.dtype), values, total, input_precision="ieee")
@@ -120,21 +124,27 @@ def _attend(
 ) -> None:
     PORTABLE: tl.constexpr = qkv.dtype.element_ty == tl.float32
     admit_next()
-    head, columns = tl.program_id(0), tl.arange(0, LANES)[None, :]
-    offsets, query_heads = tl.arange(0, ROWS) // GROUP, head * GROUP + tl.arange(0, ROWS) % GROUP
+    head = tl.program_id(0)
+    columns = tl.arange(0, LANES)[None, :]
+    offsets = tl.arange(0, ROWS) // GROUP
+    query_heads = head * GROUP + tl.arange(0, ROWS) % GROUP
     within = tl.arange(0, BLOCK)[:, None]
     for index in range(tl.program_id(1), tl.load(used + SPLIT), tl.num_programs(1)):
         tile = tiles + index * (6 if SPLIT else 4)
-        rows, count = tl.load(tile).to(tl.int64) + offsets, tl.load(tile + 1)
-        position, table = tl.load(tile + 2), blocks + tl.load(tile + 3)
+        rows = tl.load(tile).to(tl.int64) + offsets
+        count = tl.load(tile + 1)
+        position = tl.load(tile + 2)
+        table = blocks + tl.load(tile + 3)
         real = (offsets < count)[:, None] & (columns < WIDTH)
-        first, stop = tl.maximum(position + 1 - window, 0) // BLOCK * BLOCK, position + count
+        first = tl.maximum(position + 1 - window, 0) // BLOCK * BLOCK
+        stop = position + count
         if SPLIT:
             segment = tl.load(tile + 4)
             parts = tl.load(tile + 5) + offsets * tl.cdiv(stop, SEGMENT) + segment
             first = tl.maximum(first, segment * SEGMENT)
             stop = tl.minimum(stop, (segment + 1) * SEGMENT)
-        state, part = _empty(ROWS, LANES), _empty(ROWS, LANES)
+        state = _empty(ROWS, LANES)
+        part = _empty(ROWS, LANES)
         block = tl.load(table + first // BLOCK)
         wait()
         queries = tl.load(qkv + (rows * STRIDE + query_heads * WIDTH)[:, None] + columns, real, 0)
@@ -180,14 +190,18 @@ def _merge_parts(
     PORTABLE: tl.constexpr = out.dtype.element_ty == tl.float32
     merge = merges + tl.program_id(0) * 3
     head = tl.program_id(1) * TOGETHER + tl.arange(0, TOGETHER)
-    row, first, count = tl.load(merge).to(tl.int64), tl.load(merge + 1), tl.load(merge + 2)
+    row = tl.load(merge).to(tl.int64)
+    first = tl.load(merge + 1)
+    count = tl.load(merge + 2)
     needed = tl.program_id(0) < tl.load(used + 2)
     begin()
     if needed:
-        state, columns = _empty(TOGETHER, LANES), tl.arange(0, LANES)[None, :]
+        state = _empty(TOGETHER, LANES)
+        columns = tl.arange(0, LANES)[None, :]
         for part in tl.range(first, first + count, loop_unroll_factor=8):
             source = parts + (part * HEADS + head) * (LANES + 4)
-            top, mass = tl.load(source + LANES), tl.load(source + LANES + 1)
+            top = tl.load(source + LANES)
+            mass = tl.load(source + LANES + 1)
             state = _merge(state, (top, mass, tl.load(source[:, None] + columns)), PORTABLE)
         target = out + row * OUT_STRIDE + head[:, None] * WIDTH + columns
         tl.store(target, divide(state[2], state[1][:, None], PORTABLE), columns < WIDTH)
@@ -205,8 +219,10 @@ class Tile:
 
     def in_parts(self, job: Job, out: Tensor) -> None:
         """Attend in its split tiles."""
-        heads, batch = job.heads, job.batch
-        lanes, room = _lanes(heads), len(batch.split) * (self.rows // heads.group)
+        heads = job.heads
+        batch = job.batch
+        lanes = _lanes(heads)
+        room = len(batch.split) * (self.rows // heads.group)
         parts = out.new_empty((min(room, _MAX_PARTS), heads.query, lanes + 4), dtype=torch.float32)
         # A graph's grid cannot follow the contexts' lengths, so programs loop over the tiles.
         programs = min(len(batch.split), 2 * min(len(batch.merges), 256) + 32)

@@ -50,7 +50,8 @@ def _load_blocks(
 ) -> None:
     ks, vs, full, free = ring
     for index in range(count):
-        page, stage = (gl.load(table + index) * KV_HEADS + gl.program_id(0)) * BLOCK, index % STAGES
+        page = (gl.load(table + index) * KV_HEADS + gl.program_id(0)) * BLOCK
+        stage = index % STAGES
         mbarrier.wait(free.index(stage), index // STAGES & 1 ^ 1)  # the first round passes at once
         mbarrier.expect(full.index(stage), 2 * keys.block_type.nbytes)
         _tma_load(keys, [page, 0], full.index(stage), ks.index(stage))
@@ -103,7 +104,8 @@ def _absorb(
     scores = gl.zeros([ROWS, BLOCK], gl.float32, by_key)
     scores = hopper.warpgroup_mma(queries, ks.index(stage).permute((1, 0)), scores, use_acc=False)
     if CAP is not None:
-        scores, scale = _soft_cap(scores * scale, CAP), 1.0
+        scores = _soft_cap(scores * scale, CAP)
+        scale = 1.0
     if AT_EDGE:
         keys = gl.arange(0, BLOCK, gl.SliceLayout(0, by_key))
         distance = behind + offsets[:, None] - keys[None, :]
@@ -111,7 +113,8 @@ def _absorb(
     top = gl.maximum(state[0], gl.max(scores, 1) * (scale * LOG2_E))
     shrink = _exp2(state[0] - top)
     weights = _exp2(gl.fma(scores, gl.full_like(scores, scale * LOG2_E), -top[:, None]))
-    mass, total = gl.fma(state[1], shrink, gl.sum(weights, 1)), state[2] * _across(shrink, state[2])
+    mass = gl.fma(state[1], shrink, gl.sum(weights, 1))
+    total = state[2] * _across(shrink, state[2])
     rounded = gl.convert_layout(weights.to(ks.dtype), gl.DotOperandLayout(0, total.type.layout, 2))
     total = hopper.warpgroup_mma(rounded, vs.index(stage), total)
     mbarrier.arrive(free.index(stage))
@@ -177,9 +180,13 @@ def _attend_whole(
     WIDTH: gl.constexpr,
 ) -> None:
     admit_next()
-    tile, needed = tiles + gl.program_id(1) * 4, gl.program_id(1) < gl.load(used)
-    row, length, position = gl.load(tile).to(gl.int64), gl.load(tile + 1), gl.load(tile + 2)
-    table, count = blocks + gl.load(tile + 3), (position + length + BLOCK - 1) // BLOCK
+    tile = tiles + gl.program_id(1) * 4
+    needed = gl.program_id(1) < gl.load(used)
+    row = gl.load(tile).to(gl.int64)
+    length = gl.load(tile + 1)
+    position = gl.load(tile + 2)
+    table = blocks + gl.load(tile + 3)
+    count = (position + length + BLOCK - 1) // BLOCK
     first = gl.maximum(position + 1 - window, 0) // BLOCK
     staging = gl.allocate_shared_memory(keys.dtype, [2, ROWS, WIDTH], keys.layout)
     ks = gl.allocate_shared_memory(keys.dtype, [STAGES, BLOCK, WIDTH], keys.layout)
@@ -192,8 +199,10 @@ def _attend_whole(
     hopper.fence_async_shared()
     wait()
     if needed:
-        ring, heads = (ks, vs, full, free), gl.program_id(0) * GROUP * WIDTH
-        source, target = qkv + row * STRIDE + heads, out + row * OUT_STRIDE + heads
+        ring = (ks, vs, full, free)
+        heads = gl.program_id(0) * GROUP * WIDTH
+        source = qkv + row * STRIDE + heads
+        target = out + row * OUT_STRIDE + heads
         shared = ring, staging, source, target, length, position, first, count, scale, window
         gl.warp_specialize(
             [

@@ -40,7 +40,8 @@ _COMPILERS = 8
 
 class GpuOps:
     def __init__(self, device: torch.device, dtype: torch.dtype, heads: Heads, mode: Mode) -> None:
-        self.device, self.dtype = device, torch.float32 if mode == "portable" else dtype
+        self.device = device
+        self.dtype = torch.float32 if mode == "portable" else dtype
         self._heads = heads
         self._deterministic = mode != "unchecked"
         # Until the check has admitted better ones, the kernels are those that define the bits.
@@ -89,7 +90,8 @@ class GpuOps:
 
     def _compile_products(self, like: Matrix, sizes: Sequence[int], pool: Executor) -> None:
         """Run each tile once, so that they compile side by side. The check meets any failure."""
-        x, offered = self.new_rows(16, like.inputs), partial(matmul.candidates, like, self.dtype)
+        x = self.new_rows(16, like.inputs)
+        offered = partial(matmul.candidates, like, self.dtype)
         self.linear(x, like)  # Triton sets a kernel up on its first use, which is not thread-safe
         offers = {product for size in sizes for product in offered(size)}
         for tile in offers - {matmul.cublaslt_product}:

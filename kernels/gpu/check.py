@@ -39,8 +39,10 @@ def cancelling_inputs(like: Tensor, rows: int) -> tuple[Tensor, Tensor]:
     With x = [a, a] and w = [b, -b], shuffled alike, an output is nothing but the rounding error of
     its sum, so another order of summing gives another output even after rounding to 16 bits.
     """
-    (outputs, inputs), generator = like.shape, torch.Generator(like.device).manual_seed(0)
-    order, pairs = torch.randperm(inputs, generator=generator, device=like.device), inputs // 2
+    outputs, inputs = like.shape
+    generator = torch.Generator(like.device).manual_seed(0)
+    order = torch.randperm(inputs, generator=generator, device=like.device)
+    pairs = inputs // 2
     # Uneven columns make even a short sum round, and keep the error above fp16's subnormals.
     gains = torch.logspace(0, 6, pairs, base=2, device=like.device).to(like.dtype)
 
@@ -48,7 +50,8 @@ def cancelling_inputs(like: Tensor, rows: int) -> tuple[Tensor, Tensor]:
         both = new_rows(like, count, inputs).zero_()
         for slab in both.split(_SLAB):  # an output head is too large to copy whole
             half = like.new_empty(len(slab), pairs).normal_(generator=generator).mul_(gains)
-            slab[:, :pairs], slab[:, pairs : 2 * pairs] = half, half * sign
+            slab[:, :pairs] = half
+            slab[:, pairs : 2 * pairs] = half * sign
             slab.copy_(slab[:, order])
         return both
 
@@ -87,7 +90,8 @@ def admitted_attention(
     reference: Attention, candidates: Sequence[Attention], like: Tensor
 ) -> Attention:
     """The first candidate that gives the reference's bits, however the queries are chunked."""
-    heads, length = reference.heads, _ATTENTION_LENGTH
+    heads = reference.heads
+    length = _ATTENTION_LENGTH
     generator = torch.Generator(like.device).manual_seed(0)
     count = max(2, -(-_ATTENTION_OUTPUTS // (length * heads.query * heads.width)))
     trials = [

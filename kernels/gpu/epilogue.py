@@ -33,7 +33,9 @@ def store_with_epilogue(
         x = x.to(tl.float32) + tl.load(bias + at, at < width, 0).to(tl.float32)
     if GATED:
         gates, values = tl.split(x.reshape(x.shape[0], x.shape[1] // 2, 2).to(tl.float32))
-        x, column, width = activated(gates, ACTIVATION, PORTABLE) * values, column // 2, width // 2
+        x = activated(gates, ACTIVATION, PORTABLE) * values
+        column = column // 2
+        width = width // 2
     elif ACTIVATION is not None:
         x = activated(x.to(tl.float32), ACTIVATION, PORTABLE)
     if CAP is not None:
@@ -57,12 +59,11 @@ def _epilogue(
 ) -> None:
     begin()
     pieces = tl.cdiv(width, PIECE)
-    row, first = tl.program_id(0) // pieces, tl.program_id(0) % pieces * PIECE
+    row = tl.program_id(0) // pieces
+    first = tl.program_id(0) % pieces * PIECE
     rows, columns = row + tl.zeros((1, 1), tl.int64), first + tl.arange(0, PIECE)[None, :]
-    piece, targets = (
-        tl.load(x + rows * x_stride + columns, columns < width, 0),
-        out + rows * out_stride,
-    )
+    piece = tl.load(x + rows * x_stride + columns, columns < width, 0)
+    targets = out + rows * out_stride
     store_with_epilogue(piece, targets, True, first, width, bias, ACTIVATION, GATED, CAP)
 
 

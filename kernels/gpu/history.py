@@ -30,10 +30,8 @@ def _exchange_tokens(
 ) -> None:
     begin()
     rows = tl.program_id(0) * _PIECE + tl.arange(0, _PIECE)
-    slot, token = (
-        tl.load(slots + rows, rows < size, NO_SLOT),
-        tl.load(tokens + rows, rows < size, 0),
-    )
+    slot = tl.load(slots + rows, rows < size, NO_SLOT)
+    token = tl.load(tokens + rows, rows < size, 0)
     token = tl.load(last_draw + slot, token == PENDING, token)
     tl.store(out + rows, token, rows < size)
     position = tl.load(positions + rows, rows < size, 0)
@@ -71,8 +69,10 @@ def top_p_at(
     length: tl.tensor,
 ) -> tl.tensor:
     """The top-p that follows the slot's first `length` tokens."""
-    committed, initial = tl.load(history.committed + slot), tl.load(settings.top_p + slot)
-    decay, least = tl.load(settings.top_p_decay + slot), tl.load(settings.top_p_min + slot)
+    committed = tl.load(history.committed + slot)
+    initial = tl.load(settings.top_p + slot)
+    decay = tl.load(settings.top_p_decay + slot)
+    least = tl.load(settings.top_p_min + slot)
     reset = tl.load(settings.top_p_reset + slot)
     top_p = tl.where(committed > 0, tl.load(history.top_p + slot), initial)
     for position in range(tl.maximum(committed, tl.load(settings.prompt_length + slot)), length):
@@ -94,8 +94,10 @@ def commit(
     slot = tl.load(rows.slot + tl.program_id(0)).to(tl.int64)
     settled = tl.load(rows.settled + tl.program_id(0))
     if (slot != NO_SLOT) & (settled > 0):
-        known, marks = history.tokens + slot * max_length, history.marks + slot * VOCABULARY
-        committed, marked = tl.load(history.committed + slot), tl.load(settings.marked + slot) != 0
+        known = history.tokens + slot * max_length
+        marks = history.marks + slot * VOCABULARY
+        committed = tl.load(history.committed + slot)
+        marked = tl.load(settings.marked + slot) != 0
         length = tl.maximum(settled, tl.load(settings.prompt_length + slot))
         count_from = tl.load(settings.count_from + slot)
         context = tl.where(committed > 0, tl.load(history.context + slot), 0)

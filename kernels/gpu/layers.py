@@ -32,14 +32,16 @@ def _embed(
     PIECE: tl.constexpr,
 ) -> None:
     begin()
-    row, columns = tl.program_id(0).to(tl.int64), tl.program_id(1) * PIECE + tl.arange(0, PIECE)
+    row = tl.program_id(0).to(tl.int64)
+    columns = tl.program_id(1) * PIECE + tl.arange(0, PIECE)
     source = table + tl.load(tokens + row).to(tl.int64) * stride
     x = tl.load(source + columns, columns < width).to(tl.float32) * scale
     tl.store(out + row * stride + columns, x, columns < width)
 
 
 def embed(table: Tensor, tokens: Tensor, dtype: torch.dtype, scale: float = 1.0) -> Tensor:
-    rows, width = len(tokens), table.shape[1]
+    rows = len(tokens)
+    width = table.shape[1]
     out = new_rows(table, rows, width, dtype)
     assert table.stride(0) == out.stride(0)
     grid = rows, triton.cdiv(width, _PIECE)
@@ -62,7 +64,8 @@ def _norm(
 ) -> None:
     PORTABLE: tl.constexpr = out.dtype.element_ty == tl.float32
     columns = tl.arange(0, LANES)[None, :]
-    at, real = tl.program_id(0).to(tl.int64) * STRIDE + columns, columns < WIDTH
+    at = tl.program_id(0).to(tl.int64) * STRIDE + columns
+    real = columns < WIDTH
     gains = tl.load(gain + columns, real, 0)
     begin()
     x = tl.load(residual + at, real, 0)
@@ -80,7 +83,8 @@ def _norm(
 
 def norm(residual: Tensor, update: Tensor | None, norm: Norm) -> Tensor:
     rows, width = residual.shape
-    out, lanes = new_rows(residual, rows, width), triton.next_power_of_2(width)
+    out = new_rows(residual, rows, width)
+    lanes = triton.next_power_of_2(width)
     assert residual.stride(0) == out.stride(0) == (out if update is None else update).stride(0)
     _norm[(rows,)](
         *(residual, update, norm.gain, norm.bias, out, norm.eps, norm.centred),
@@ -172,7 +176,8 @@ def _rope_and_cache(
 ) -> None:
     """Along axis 1, programs take TOGETHER query heads each, and then as many keys and values."""
     admit_next()
-    row, part = tl.program_id(0).to(tl.int64), tl.program_id(1)
+    row = tl.program_id(0).to(tl.int64)
+    part = tl.program_id(1)
     query_parts: tl.constexpr = (QUERY_HEADS + TOGETHER - 1) // TOGETHER
     cell = tl.load(cells + row).to(tl.int64)
     if angles is not None:
@@ -180,7 +185,8 @@ def _rope_and_cache(
     columns = tl.arange(0, LANES)[None, :]
     if part < query_parts:
         heads = part * TOGETHER + tl.arange(0, TOGETHER)[:, None]
-        starts, real = qkv + row * STRIDE + heads * (2 * HALF), heads < QUERY_HEADS
+        starts = qkv + row * STRIDE + heads * (2 * HALF)
+        real = heads < QUERY_HEADS
         a, b = _rotated(starts, real, query_gain, eps, angles, HALF, LANES)
         tl.store(starts + columns, a, real & (columns < HALF))
         tl.store(starts + HALF + columns, b, real & (columns < HALF))
@@ -205,7 +211,8 @@ def rope_and_cache(
     batch: Batch,
     heads: Heads,
 ) -> None:
-    half, together = heads.width // 2, 8
+    half = heads.width // 2
+    together = 8
     parts = triton.cdiv(heads.query, together) + triton.cdiv(heads.kv, together)
     _rope_and_cache[qkv.shape[0], parts](
         *(qkv, angles, *((norms.query, norms.key, norms.eps) if norms else (None, None, 0.0))),

@@ -45,7 +45,8 @@ def _product(
     admit_next()
     tall: tl.constexpr = _STRIP // ROWS
     per_strip = tall * tl.cdiv(n, COLUMNS)
-    strip, index = tl.program_id(0) // per_strip * tall, tl.program_id(0) % per_strip
+    strip = tl.program_id(0) // per_strip * tall
+    index = tl.program_id(0) % per_strip
     height = tl.minimum(tl.cdiv(m, ROWS) - strip, tall)
     row, column = (strip + index % height) * ROWS, index // height * COLUMNS
     wait()
@@ -73,7 +74,10 @@ class Tile:
     swap: bool = False  # weights on the left, where Hopper's wide instruction wants 64 rows
 
     def __call__(self, x: Tensor, weight: Matrix) -> Tensor:
-        m, n, k, epilogue = len(x), weight.outputs, weight.inputs, weight.epilogue
+        m = len(x)
+        n = weight.outputs
+        k = weight.inputs
+        epilogue = weight.epilogue
         out = new_rows(x, m, weight.results)
         _product[(triton.cdiv(m, self.rows) * triton.cdiv(n, self.columns),)](
             TensorDescriptor(x, [_readable_rows(x), k], [x.stride(0), 1], [self.rows, self.depth]),

@@ -128,7 +128,9 @@ class Tile:
     warps: tuple[int, int]
 
     def __call__(self, x: Tensor, weight: Matrix) -> Tensor:
-        m, n, out = len(x), weight.outputs, new_rows(x, len(x), weight.outputs)
+        m = len(x)
+        n = weight.outputs
+        out = new_rows(x, len(x), weight.outputs)
         _chain[triton.cdiv(m, self.rows), triton.cdiv(n, self.columns)](
             *(x, weight.data, out, m, n, weight.inputs),
             *(x.stride(0), weight.data.stride(0), out.stride(0)),

@@ -54,7 +54,8 @@ def _penalise(
     slot: tl.tensor,
     length: tl.tensor,
 ) -> tl.tensor:
-    repetition, count = tl.load(settings.repetition + slot), marks & COUNT
+    repetition = tl.load(settings.repetition + slot)
+    count = marks & COUNT
     repeated = tl.where(scores > 0, tl.div_rn(scores, repetition), scores * repetition)
     repeated = tl.minimum(tl.maximum(repeated, -SCORE_LIMIT), SCORE_LIMIT)
     counted = fma(-tl.load(settings.frequency + slot), count.to(tl.float32), repeated)
@@ -76,7 +77,8 @@ def _adjust(
     VOCABULARY: tl.constexpr,
 ) -> tl.tensor:
     """Scores: the logits after masks, bias and penalties."""
-    slot, length = tl.load(rows.slot + row).to(tl.int64), tl.load(rows.position + row) + 1
+    slot = tl.load(rows.slot + row).to(tl.int64)
+    length = tl.load(rows.position + row) + 1
     real = tokens < VOCABULARY
     if tl.load(settings.biased + slot) != 0:
         scores += tl.load(history.bias + slot * VOCABULARY + tokens, real, 0)
@@ -125,15 +127,20 @@ def _scan(
     PLAIN: tl.constexpr,
 ) -> None:
     begin()
-    chunk, row = tl.program_id(0), tl.program_id(1).to(tl.int64)
-    slot, length = tl.load(rows.slot + row).to(tl.int64), tl.load(rows.position + row) + 1
+    chunk = tl.program_id(0)
+    row = tl.program_id(1).to(tl.int64)
+    slot = tl.load(rows.slot + row).to(tl.int64)
+    length = tl.load(rows.position + row) + 1
     if slot != NO_SLOT:
-        at, tokens = row * tl.num_programs(0) + chunk, chunk * CHUNK + tl.arange(0, CHUNK)
+        at = row * tl.num_programs(0) + chunk
+        tokens = chunk * CHUNK + tl.arange(0, CHUNK)
         raw = tl.load(logits + row * stride + tokens, tokens < VOCABULARY, MASKED).to(tl.float32)
         # Settings are loaded before the first reduction, so that their latencies overlap.
         draws = length >= tl.load(settings.prompt_length + slot)
-        staged, logprobs = tl.load(settings.staged + slot) != 0, tl.load(settings.logprobs + slot)
-        temperature, seed = tl.load(settings.temperature + slot), tl.load(settings.seed + slot)
+        staged = tl.load(settings.staged + slot) != 0
+        logprobs = tl.load(settings.logprobs + slot)
+        temperature = tl.load(settings.temperature + slot)
+        seed = tl.load(settings.seed + slot)
         known = history.tokens + slot * max_length
         context = context_at(history, known, slot, length)
         peak = tl.max(tl.where(raw < INFINITY, raw, INFINITY))
@@ -165,12 +172,15 @@ def _draw_staged(
     max_length: tl.tensor,
 ) -> None:
     begin()
-    chunk, row = tl.program_id(0), tl.program_id(1).to(tl.int64)
+    chunk = tl.program_id(0)
+    row = tl.program_id(1).to(tl.int64)
     slot = staged_slot(settings, rows, row)
     if slot != NO_SLOT:
-        at, cut = row * tl.num_programs(0) + chunk, tl.load(stage.cut + row)
+        at = row * tl.num_programs(0) + chunk
+        cut = tl.load(stage.cut + row)
         processed = tl.load(settings.processed + slot) != 0
-        temperature, seed = tl.load(settings.temperature + slot), tl.load(settings.seed + slot)
+        temperature = tl.load(settings.temperature + slot)
+        seed = tl.load(settings.seed + slot)
         length = tl.load(rows.position + row) + 1
         context = context_at(history, history.tokens + slot * max_length, slot, length)
         winner = rank(tl.cast(MASKED, tl.float32), 0)
@@ -181,7 +191,8 @@ def _draw_staged(
             scores = tl.where(kept, scores, MASKED)
             if processed:
                 tl.store(source, scores)
-                peak, coldness = tl.max(scores), tl.div_rn(1.0, temperature)
+                peak = tl.max(scores)
+                coldness = tl.div_rn(1.0, temperature)
                 tl.store(summary.kept_peak + at, peak)
                 tl.store(summary.kept_mass + at, _mass(scores, peak, coldness))
             winner = _winner(scores, chunk, temperature, seed, context)
@@ -206,7 +217,8 @@ def _report(
     log_mass = log(total.to(tl.float32) * (1 / MASS_ONE))
     # Each chunk bids its best token not yet reported. Only the winning chunk is read again.
     chunks = tl.arange(0, peaks.shape[0])
-    bids, last = rank(peaks, chunks * CHUNK), tl.cast(HIGHEST_RANK, tl.int64)
+    bids = rank(peaks, chunks * CHUNK)
+    last = tl.cast(HIGHEST_RANK, tl.int64)
     for column in range(1, 1 + top):
         chunk = token_of(tl.max(bids)) // CHUNK
         ids = chunk * CHUNK + tl.arange(0, CHUNK)
@@ -237,21 +249,26 @@ def _epilogue(
 ) -> None:
     begin()
     row = tl.program_id(0).to(tl.int64)
-    slot, length = tl.load(rows.slot + row).to(tl.int64), tl.load(rows.position + row) + 1
+    slot = tl.load(rows.slot + row).to(tl.int64)
+    length = tl.load(rows.position + row) + 1
     if slot != NO_SLOT:
-        at, real = row * CHUNKS + tl.arange(0, LANES), tl.arange(0, LANES) < CHUNKS
+        at = row * CHUNKS + tl.arange(0, LANES)
+        real = tl.arange(0, LANES) < CHUNKS
         draws = length >= tl.load(settings.prompt_length + slot)
         processed = draws & (tl.load(settings.processed + slot) != 0)
-        top, peaks = tl.load(settings.logprobs + slot), tl.load(summary.raw_peak + at, real, MASKED)
+        top = tl.load(settings.logprobs + slot)
+        peaks = tl.load(summary.raw_peak + at, real, MASKED)
         winner = tl.max(tl.load(summary.winner + at, real, LOWEST_RANK))
         token = tl.where(score_of(winner) > MASKED, token_of(winner), NOTHING_ALLOWED)
         token = tl.load(history.tokens + slot * max_length + length, ~draws, token)
         token = tl.where(tl.abs(tl.max(peaks)) < INFINITY, token, BAD_LOGITS)
-        tokens, logprobs = out.tokens + row * out_stride, out.logprobs + row * out_stride
+        tokens = out.tokens + row * out_stride
+        logprobs = out.logprobs + row * out_stride
         tl.store(tokens, token)
         tl.store(history.last_draw + slot, tl.maximum(token, 0), draws)
         if (token >= 0) & (top >= 0):
-            raw, masses = logits + row * stride, tl.load(summary.raw_mass + at, real, 0)
+            raw = logits + row * stride
+            masses = tl.load(summary.raw_mass + at, real, 0)
             count = tl.where(processed, 0, top)
             chosen = _report(raw, peaks, masses, 1.0, token, count, tokens, logprobs, VOCABULARY)
             tl.store(out.raw + row * out_stride, chosen)
@@ -275,9 +292,13 @@ def read(
     drawable: int,
     plain: bool,
 ) -> None:
-    (count, vocabulary), max_length = logits.shape, history.tokens.shape[1]
-    summary, stage = new_summary(logits), new_stage(logits[:1] if plain else logits)
-    chunks, stride, state = summary.winner.shape[1], logits.stride(0), (settings, history, rows)
+    count, vocabulary = logits.shape
+    max_length = history.tokens.shape[1]
+    summary = new_summary(logits)
+    stage = new_stage(logits[:1] if plain else logits)
+    chunks = summary.winner.shape[1]
+    stride = logits.stride(0)
+    state = (settings, history, rows)
     commit[(count,)](*state, max_length, vocabulary, **options())
     _scan[chunks, count](
         *(logits, *state, summary, stage, stride, max_length, drawable, vocabulary, plain),

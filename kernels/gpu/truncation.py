@@ -74,8 +74,10 @@ def bound(
         groups = tl.arange(0, LANES)
         peaks = tl.load(stage.group_peaks + row * GROUPS + groups, groups < GROUPS, MASKED)
         peak = tl.maximum(tl.max(peaks), LOWEST_SCORE)
-        temperature, min_p = tl.load(settings.temperature + slot), tl.load(settings.min_p + slot)
-        top_k, length = tl.load(settings.top_k + slot), tl.load(rows.position + row) + 1
+        temperature = tl.load(settings.temperature + slot)
+        min_p = tl.load(settings.min_p + slot)
+        top_k = tl.load(settings.top_k + slot)
+        length = tl.load(rows.position + row) + 1
         top_p = top_p_at(settings, history, history.tokens + slot * max_length, slot, length)
         floor = tl.where(min_p > 0, fma(temperature, log(min_p), peak), LOWEST_SCORE)
         lowest = floor
@@ -118,10 +120,12 @@ def sift(
     settings: "Settings[tl.tensor]", rows: "Rows[tl.tensor]", stage: "Stage[tl.tensor]"
 ) -> None:
     begin()
-    chunk, row = tl.program_id(0), tl.program_id(1).to(tl.int64)
+    chunk = tl.program_id(0)
+    row = tl.program_id(1).to(tl.int64)
     slot = staged_slot(settings, rows, row)
     if slot != NO_SLOT:
-        by_count, lowest = tl.load(settings.top_k + slot) > 0, tl.load(stage.bound + row)
+        by_count = tl.load(settings.top_k + slot) > 0
+        lowest = tl.load(stage.bound + row)
         by_mass = (tl.load(stage.top_p + row) < 1) & ~by_count
         first = row * tl.num_programs(0)
         if by_mass | (by_count & (chunk_peak(stage, first + chunk) >= lowest)):
@@ -180,7 +184,8 @@ def _narrow(
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     """Snap the bracket to the candidates in it, and optionally keep only those."""
     least = tl.full((COLUMNS,), HIGHEST_RANK, tl.int64)
-    most, kept = tl.full((COLUMNS,), LOWEST_RANK, tl.int64), 0
+    most = tl.full((COLUMNS,), LOWEST_RANK, tl.int64)
+    kept = 0
     for start in range(0, count, _DEPTH * COLUMNS):
         keys = _load(candidates, start, count, COLUMNS)
         inside = (keys >= low) & (keys <= high)
@@ -214,9 +219,12 @@ def _boundary(
     """
     while (low < high) & (count > _FEW):
         step = tl.maximum((high >> 2) - (low >> 2), 1)
-        first, second, third = high - step, high - 2 * step, high - 3 * step
+        first = high - step
+        second = high - 2 * step
+        third = high - 3 * step
         over_first = tl.zeros((COLUMNS,), tl.int64)
-        over_second, over_third = over_first, over_first
+        over_second = over_first
+        over_third = over_first
         for start in range(0, count, _DEPTH * COLUMNS):
             keys = _load(candidates, start, count, COLUMNS)
             weights = _weights(keys, (keys >= low) & (keys <= high), peak, coldness, BY_MASS)
@@ -249,12 +257,12 @@ def cut(
     row = tl.program_id(0).to(tl.int64)
     slot = staged_slot(settings, rows, row)
     if slot != NO_SLOT:
-        candidates, count = stage.candidates + row * WIDTH, tl.load(stage.found + row)
-        top_k, top_p = tl.load(settings.top_k + slot), tl.load(stage.top_p + row)
-        peak, coldness = (
-            tl.load(stage.peak + row),
-            tl.div_rn(1.0, tl.load(settings.temperature + slot)),
-        )
+        candidates = stage.candidates + row * WIDTH
+        count = tl.load(stage.found + row)
+        top_k = tl.load(settings.top_k + slot)
+        top_p = tl.load(stage.top_p + row)
+        peak = tl.load(stage.peak + row)
+        coldness = tl.div_rn(1.0, tl.load(settings.temperature + slot))
         low, high = rank(tl.load(stage.bound + row), 0x7FFFFFFF), rank(peak, 0)
         if (top_k > 0) & (count > top_k):
             goal = top_k.to(tl.int64)

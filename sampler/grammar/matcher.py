@@ -140,7 +140,8 @@ def explain(error: str) -> str:
 def _large_stacks() -> Iterator[None]:
     """For threads that start inside the block. Both settings are global, so they are put back."""
     with _STARTING_THREADS:
-        usual, native = threading.stack_size(_STACK_BYTES), os.environ.get("RUST_MIN_STACK")
+        usual = threading.stack_size(_STACK_BYTES)
+        native = os.environ.get("RUST_MIN_STACK")
         os.environ["RUST_MIN_STACK"] = str(_STACK_BYTES)
         try:
             yield
@@ -151,7 +152,8 @@ def _large_stacks() -> Iterator[None]:
 
 
 def _started(count: int, name: str) -> ThreadPoolExecutor:
-    pool, everyone = ThreadPoolExecutor(count, name), threading.Barrier(count)
+    pool = ThreadPoolExecutor(count, name)
+    everyone = threading.Barrier(count)
     for _ in range(count):
         pool.submit(everyone.wait)
     return pool

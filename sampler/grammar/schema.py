@@ -48,7 +48,8 @@ def _prepared(node: Any) -> Any:
 def _refuse_unenforceable(schema: dict[str, Any]) -> None:
     if "x-guidance" in schema:
         raise ValueError("x-guidance is not supported")
-    fewest, required = schema.get("minProperties"), schema.get("required")
+    fewest = schema.get("minProperties")
+    required = schema.get("required")
     named = len(set(map(str, required))) if isinstance(required, list) else 0
     closed = schema.get("additionalProperties") is False and "patternProperties" not in schema
     if isinstance(fewest, int | float) and fewest > named + 1 and not closed:

@@ -73,7 +73,8 @@ class ChatFormat:
             return [choice]
         # The role gets a chunk of its own, as from OpenAI; their SDK's accumulator expects that.
         role = ChatMessage(role="assistant", content="", refusal=None)
-        index, seed = choice["index"], choice["seed"]
+        index = choice["index"]
+        seed = choice["seed"]
         opening = ChatChoice(index=index, finish_reason=None, seed=seed, logprobs=None, delta=role)
         return [opening, choice]
 

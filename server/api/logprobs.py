@@ -29,7 +29,8 @@ class Speller:
 
     def keyed(self, top: dict[int, float], token: int, logprob: float) -> dict[str, float]:
         """The top tokens and the chosen one. Two with one spelling never overwrite each other."""
-        own, keyed = self.spell(token), dict[str, float]()
+        own = self.spell(token)
+        keyed = dict[str, float]()
         for other, value in (top | {token: logprob}).items():
             key = self.spell(other)
             taken = other != token and (key == own or key in keyed)

@@ -40,7 +40,9 @@ class Renderer:
     """Renders each update of one reply, in the order that they came."""
 
     def __init__(self, body: GenerationBody, format_: Format, stream: bool) -> None:
-        self._body, self._format, self._stream = body, format_, stream
+        self._body = body
+        self._format = format_
+        self._stream = stream
         self._places = {request.id: place for place, request in enumerate(format_.requests)}
         self._scores: dict[int, PromptLogprobs] = {}  # by the prompt's place
         self._begun: set[int] = set()  # choices, by index
@@ -48,7 +50,8 @@ class Renderer:
         self._completion_tokens = self._cached_tokens = 0
 
     def choices(self, update: Update) -> list[Choice]:
-        place, choices = self._places[update.request_id], list[Choice]()
+        place = self._places[update.request_id]
+        choices = list[Choice]()
         if update.prompt_logprobs is not None:
             self._scores[place] = update.prompt_logprobs
         self._count(update)

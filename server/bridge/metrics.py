@@ -33,7 +33,8 @@ class Metrics:
     def __init__(self, model_name: str) -> None:
         self.registry = registry = CollectorRegistry()
         ProcessCollector(registry=registry)
-        self._model_name, new = model_name, self._new
+        self._model_name = model_name
+        new = self._new
 
         def latency(name: str, meaning: str) -> Histogram:
             return new(Histogram, f"{name}_seconds", meaning, buckets=_SECONDS)
@@ -99,7 +100,8 @@ class Metrics:
         if update.failure is not None:
             self._failed.inc()
         if update.usage is not None:
-            now, gaps = time.monotonic(), update.usage.completion_tokens / candidates - 1
+            now = time.monotonic()
+            gaps = update.usage.completion_tokens / candidates - 1
             self._total_time.observe(now - stopwatch.arrived)
             if stopwatch.first_token is not None and gaps >= 1:
                 self._per_token.observe((now - stopwatch.first_token) / gaps)

@@ -55,7 +55,8 @@ class Engine:
     async def __init__(self, config: ClusterConfig) -> None:  # type: ignore[misc]
         configure_logging()
         self._stack = AsyncExitStack()
-        wanted, given = config.resources["num_gpus"], len(ray.get_gpu_ids())
+        wanted = config.resources["num_gpus"]
+        given = len(ray.get_gpu_ids())
         if given < wanted:
             raise StartupError(f"Engine's ray_actor_options need num_gpus: {wanted}, not {given}")
         self._replica = await self._stack.enter_async_context(running_replica(config))

@@ -26,8 +26,10 @@ class ClusterBridge(Admission):
         self, replicas: Replicas, identity: Identity, metrics: DoorMetrics, config: ClusterConfig
     ) -> None:
         super().__init__(metrics, capacity=0)
-        self.identity, self.metrics = identity, metrics
-        self._replicas, self._config = replicas, config
+        self.identity = identity
+        self.metrics = metrics
+        self._replicas = replicas
+        self._config = config
         self._tasks: dict[int, asyncio.Task[None]] = {}  # by request
         self.resize(1)
 
@@ -68,7 +70,8 @@ class ClusterBridge(Admission):
                 self._tasks.pop(request.id, None)
 
     async def _take_over_until_done(self, request: Request, arrived: float) -> None:
-        sent, config = Sent(), self._config
+        sent = Sent()
+        config = self._config
         for losses in range(config.max_takeovers + 1):
             if losses:
                 self.metrics.takeovers.inc()

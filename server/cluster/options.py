@@ -47,7 +47,8 @@ class ClusterConfig(BaseModel):
     @property
     def resources(self) -> dict[str, int]:
         """What a replica asks of Ray. All its ranks are on one node."""
-        engine, ranks = self.engine, self.engine.tensor_parallel_size
+        engine = self.engine
+        ranks = self.engine.tensor_parallel_size
         gpus = 0 if engine.device == "cpu" else ranks
         return {"num_cpus": ranks * (engine.threads or 1), "num_gpus": gpus}
 

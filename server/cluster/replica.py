@@ -27,7 +27,8 @@ _GAP = 0.025  # seconds between the messages of one call, at least
 
 class Replica:
     def __init__(self, identity: Identity, intake: Intake, streams: Streams) -> None:
-        self.identity, self.intake = identity, intake
+        self.identity = identity
+        self.intake = intake
         self.metrics = Metrics(identity.name)
         self.bridge = Bridge(streams, self.metrics, capacity=sys.maxsize)  # the doors set the limit
         self._ids = itertools.count()  # each door numbers its own requests from 0

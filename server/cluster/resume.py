@@ -37,14 +37,17 @@ class _Track(Generic[T]):
 
 class _Choice:
     def __init__(self) -> None:
-        self._tokens, self._logprobs, self._text = _Track[int](), _Track[float](), _Track[str]()
+        self._tokens = _Track[int]()
+        self._logprobs = _Track[float]()
+        self._text = _Track[str]()
         self._finished = False
 
     def rewind(self) -> None:
         self._tokens.position = self._logprobs.position = self._text.position = 0
 
     def news(self, output: Completion) -> Completion | None:
-        tokens, characters = self._tokens.advance(output.token_ids), self._text.advance(output.text)
+        tokens = self._tokens.advance(output.token_ids)
+        characters = self._text.advance(output.text)
         self._logprobs.advance(output.token_logprobs or ())
         ends = output.finish_reason is not None and not self._finished
         self._finished |= ends

@@ -60,7 +60,8 @@ class Reply(Pending):
 
     async def _recorded(self, updates: AsyncIterator[Update]) -> AsyncIterator[Update]:
         """Hold back the update with the last finish reason: a client may read no further."""
-        seen, unfinished = [], len(self._requests)
+        seen = []
+        unfinished = len(self._requests)
         async for update in updates:
             seen.append(update)
             unfinished -= update.last
@@ -86,7 +87,8 @@ class Reply(Pending):
         await send({"type": "http.response.body", "body": ending + b"data: [DONE]\n\n"})
 
     def _events(self, renderer: Renderer, update: Update) -> bytes:
-        choices, options = renderer.choices(update), self._options
+        choices = renderer.choices(update)
+        options = self._options
         usage: dict[str, UsageShape | None] = {}
         if options.include_usage or options.continuous_usage_stats:
             usage["usage"] = renderer.usage() if options.continuous_usage_stats else None

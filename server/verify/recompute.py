@@ -41,7 +41,8 @@ class _Job:
         return sum(request.sequences for request in self.requests)
 
     def verdict(self) -> Verdict:
-        record, results = self.record, self.results
+        record = self.record
+        results = self.results
         if failure := next((update.failure for update in results if update.failure), None):
             found: str | None = f"the request now fails: {failure.message}"
         else:

@@ -42,7 +42,8 @@ class Report:
             print(f"line {verdict.line}: {verdict.outcome.value}: {detail}", flush=True)
 
     def conclude(self) -> bool:
-        counts, total = self._counts, self._counts.total()
+        counts = self._counts
+        total = self._counts.total()
         if not total:
             print("The file holds no records.")
             return False

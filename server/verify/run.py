@@ -27,9 +27,11 @@ _MODES: dict[Mode, Options] = {
 
 def verify(file: IO[bytes], given: Options) -> bool:
     """Print a report. True if there are records, and all of them match."""
-    report, lines = Report(os.fstat(file.fileno()).st_size), read_lines(file)
+    report = Report(os.fstat(file.fileno()).st_size)
+    lines = read_lines(file)
     while first := next(records := _readable(lines, report), None):
-        options, later = engine_options(first[1], given), Spool()
+        options = engine_options(first[1], given)
+        later = Spool()
         _pass(options, chain([first], _suited(records, options, given, later)), report)
         lines = later.drain()
     return report.conclude()

@@ -8,7 +8,8 @@ from isotoken.benchmarks.workloads import LLAMA_8B, QWEN3_06B
 # Llama 3 8B's 8,030,261,248 parameters, less its embedding, its head and 65 norms.
 HEAD = 128_256 * 4096
 TRUNK = 8_030_261_248 - 2 * HEAD - 65 * 4096
-WEIGHT_BYTES, TOKEN_BYTES = 2 * (TRUNK + HEAD), 128 * 1024
+WEIGHT_BYTES = 2 * (TRUNK + HEAD)
+TOKEN_BYTES = 128 * 1024
 
 
 def test_a_lone_request_is_bound_by_reading_the_weights_and_its_cache_for_each_token():
@@ -18,7 +19,8 @@ def test_a_lone_request_is_bound_by_reading_the_weights_and_its_cache_for_each_t
 
 
 def test_a_head_may_be_wider_than_its_share_of_the_model():
-    weights, token = 2 * 596_049_920, 112 * 1024  # Qwen3 0.6B's, in bytes
+    weights = 2 * 596_049_920  # Qwen3 0.6B's, in bytes
+    token = 112 * 1024
     assert floor_seconds(QWEN3_06B, [(1, 1)]) == pytest.approx((weights + token) / 3e12, rel=1e-3)
 
 

@@ -34,7 +34,8 @@ class Mock(BaseHTTPRequestHandler):
 
     def do_POST(self):
         body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
-        model, tokens = body["model"], body["max_tokens"]
+        model = body["model"]
+        tokens = body["max_tokens"]
         if self.headers["Authorization"] != "Bearer key":
             self.reply(401, b"no key")
         elif self.path != "/v1/completions" or max(body["prompt"]) >= 50:

@@ -16,7 +16,8 @@ from isotoken.server.cluster.calls import Identity, Lost
 from isotoken.server.cluster.door import Door
 from isotoken.server.cluster.options import ClusterConfig
 
-OURS, OTHER = Identity("m", "fp_ours", 4), Identity("m", "fp_other", 4)
+OURS = Identity("m", "fp_ours", 4)
+OTHER = Identity("m", "fp_other", 4)
 STREAM = {"prompt": "a", "seed": 1, "max_tokens": 12, "ignore_eos": True, "stream": True}
 
 
@@ -32,13 +33,17 @@ class Replicas:
     """
 
     def __init__(self, engine):
-        self.engine, self.running, self.lives = engine, [OURS], []
-        self.calls, self.on_loss = [], lambda request: request
+        self.engine = engine
+        self.running = [OURS]
+        self.lives = []
+        self.calls = []
+        self.on_loss = lambda request: request
 
     async def generate(self, call):
         if call.identity not in self.running:
             return
-        request, earlier = call.request, sum(c.request.id == call.request.id for c in self.calls)
+        request = call.request
+        earlier = sum(c.request.id == call.request.id for c in self.calls)
         self.calls.append(call)
         yield []
         self.engine.add(self.on_loss(request) if earlier else request)
@@ -64,7 +69,8 @@ class Replicas:
 
 class Client:
     def __init__(self, engine, runner, **args):
-        self.replicas, self.run = Replicas(engine), runner.run
+        self.replicas = Replicas(engine)
+        self.run = runner.run
         config = ClusterConfig.checked({"require_api_key": False, **args})
         self.door = self.run(Door.open(self.replicas, config))
         self.http = httpx.AsyncClient(
@@ -123,7 +129,8 @@ KINDS = {
     [*((kind, False) for kind in KINDS), *((kind, True) for kind in KINDS if kind != "best_of")],
 )
 def test_a_reply_is_the_same_after_two_takeovers(client, kind, stream):
-    client, (route, body) = client(), KINDS[kind]
+    client = client()
+    route, body = KINDS[kind]
     undisturbed = client.reply(route, body := {**body, "stream": stream})
     client.replicas.lives = [4, 8]
     assert client.reply(route, body) == undisturbed
@@ -166,7 +173,8 @@ def test_takeovers_are_bounded(client):
 
 def test_a_stream_fails_sooner_than_change_its_fingerprint(client):
     client = client(replica_wait_seconds=0.05)
-    replicas, generate = client.replicas, client.replicas.generate
+    replicas = client.replicas
+    generate = client.replicas.generate
 
     async def and_then_only_another(call):
         async for batch in generate(call):
@@ -174,7 +182,8 @@ def test_a_stream_fails_sooner_than_change_its_fingerprint(client):
             await client.door.look()
             yield batch
 
-    replicas.generate, replicas.lives = and_then_only_another, [3]
+    replicas.generate = and_then_only_another
+    replicas.lives = [3]
     *chunks, last = client.events(STREAM)
     assert [chunk["system_fingerprint"] for chunk in chunks] == ["fp_ours"] * 3
     assert last["error"]["code"] == "no_replica" and "fp_ours" in last["error"]["message"]
@@ -200,8 +209,10 @@ def test_a_door_keeps_its_fingerprint_while_any_replica_has_it_and_is_unwell_wit
 
 
 def test_the_queue_grows_with_the_replicas(client):
-    client, body = client(max_queued_requests=0), {**STREAM, "n": 4, "stream": False}
-    replicas, statuses = client.replicas, []
+    client = client(max_queued_requests=0)
+    body = {**STREAM, "n": 4, "stream": False}
+    replicas = client.replicas
+    statuses = []
     generate = replicas.generate
 
     async def while_another_arrives(call):

@@ -134,7 +134,8 @@ def test_a_client_that_leaves_frees_its_work(cluster):
 def test_a_stream_is_unchanged_when_its_replica_is_killed(cluster, model):
     with (model / "config.json").open("a") as config:
         config.write("\n")  # for the next test: the replacement will have another fingerprint
-    replicas, events = cluster.replicas(), []
+    replicas = cluster.replicas()
+    events = []
     engines = {name: engine_of(replica) for name, replica in replicas.items()}
 
     def read():
@@ -150,7 +151,8 @@ def test_a_stream_is_unchanged_when_its_replica_is_killed(cluster, model):
         with held(engines.values()) as nudge:
             reading = pool.submit(read)
             eventually(lambda: nudge() or received() >= 20)
-            victim, before = busy_replica(cluster), received()
+            victim = busy_replica(cluster)
+            before = received()
             replicas[victim].kill()
         reading.result()
 

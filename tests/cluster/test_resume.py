@@ -15,7 +15,8 @@ from isotoken.server.cluster.resume import Diverged, Sent
 
 # Parts of stop strings, parts of a character, a token without text, and last the EOS.
 PIECES = [b"a", b"b", b"ab", b"c", b"\xe2", b"\x82", b"\xac", b"\xaca", b"", b""]
-EOS, LENGTH = len(PIECES) - 1, 10
+EOS = len(PIECES) - 1
+LENGTH = 10
 TOKENIZER = SimpleNamespace(piece=lambda token, _: PIECES[token])
 SCORES = PromptLogprobs([None, -1.0], [None, {}])
 
@@ -60,7 +61,9 @@ schedules = st.lists(st.lists(st.integers(0, 3), min_size=3, max_size=3), max_si
     st.lists(draws, min_size=1, max_size=3), settings, st.lists(schedules, max_size=4), st.data()
 )
 def test_nothing_is_repeated_or_lost(tokens, options, lost_runs, data):
-    sent, received, given_tokens = Sent(), [], 0
+    sent = Sent()
+    received = []
+    given_tokens = 0
     runs = [list(run(tokens, options, schedule))[:-1] for schedule in lost_runs]
     runs = [updates[: data.draw(st.integers(0, len(updates)))] for updates in runs]
     for updates in [*runs, list(run(tokens, options, data.draw(schedules)))]:
@@ -82,7 +85,9 @@ def test_nothing_is_repeated_or_lost(tokens, options, lost_runs, data):
 
 
 def test_text_that_was_held_back_is_sent_though_its_tokens_have_been():
-    tokens, options, sent = [[3, 0, 1, 4, 5, 6, EOS]], {"stop": ["abc"]}, Sent()
+    tokens = [[3, 0, 1, 4, 5, 6, EOS]]
+    options = {"stop": ["abc"]}
+    sent = Sent()
     [before] = sent.news(next(run(tokens, options, [[5]]))).outputs
     sent.rewind()
     [after] = sent.news(next(run(tokens, options))).outputs
@@ -94,7 +99,8 @@ def test_text_that_was_held_back_is_sent_though_its_tokens_have_been():
     "change", [{"token_ids": [0, 0]}, {"text": "aa"}, {"token_logprobs": [-1.0, -2.0000002]}]
 )
 def test_a_run_that_differs_from_what_was_sent_is_noticed(change):
-    update, sent = next(run([[0, 1, EOS]], {"logprobs": 1}, [[2]])), Sent()
+    update = next(run([[0, 1, EOS]], {"logprobs": 1}, [[2]]))
+    sent = Sent()
     sent.news(update)
     sent.rewind()
     with pytest.raises(Diverged):

@@ -76,7 +76,8 @@ def test_the_key_must_come_from_the_secret_that_the_manual_makes():
 
 
 def test_probes_scrapes_and_the_service_reach_the_images_port_without_a_key():
-    [port], [published] = CONTAINER["ports"], SPECS["Service"]["ports"]
+    [port] = CONTAINER["ports"]
+    [published] = SPECS["Service"]["ports"]
     notes = TEMPLATE["metadata"]["annotations"]
     assert re.findall(r"ISOTOKEN_PORT=(\d+)", DOCKERFILE) == [str(port["containerPort"])]
     assert notes["prometheus.io/port"] == str(port["containerPort"])

@@ -83,7 +83,8 @@ def reference_beams(model, prompt, width, steps, adjust):
     ("r", "f", "a"), [(1.8, 0.0, 0.0), (1.0, 0.9, 0.0), (1.0, 0.0, 1.5), (1.3, 0.4, -0.6)]
 )
 def test_masks_bias_and_penalties_follow_each_beams_own_history(llm, model, r, f, a):
-    prompt, allowed = random_tokens(1, 58, vocabulary=12), list(range(8, 20))
+    prompt = random_tokens(1, 58, vocabulary=12)
+    allowed = list(range(8, 20))
 
     def adjust(z, output):
         z[9] += 1.5
@@ -95,10 +96,8 @@ def test_masks_bias_and_penalties_follow_each_beams_own_history(llm, model, r, f
     fields = {"n": 4, "beam_width": 4, "max_tokens": 14, "logprobs": 0, "logit_bias": {9: 1.5}}
     fields |= {"allowed_token_ids": allowed, "logprobs_mode": "processed"}
     penalties = {"repetition_penalty": r, "frequency_penalty": f, "presence_penalty": a}
-    ours, expected = (
-        beams(llm, prompt, **fields, **penalties),
-        reference_beams(model, prompt, 4, 14, adjust),
-    )
+    ours = beams(llm, prompt, **fields, **penalties)
+    expected = reference_beams(model, prompt, 4, 14, adjust)
     assert [output.token_ids for output in ours] == [tokens for tokens, _ in expected]
     for output, (_, logprobs) in zip(ours, expected, strict=True):
         assert output.token_logprobs == pytest.approx(logprobs, abs=1e-3)
@@ -106,7 +105,8 @@ def test_masks_bias_and_penalties_follow_each_beams_own_history(llm, model, r, f
 
 
 def test_raw_logprobs_and_the_echo_are_those_of_scoring(llm):
-    prompt, scoring = random_tokens(2, 70), {"echo": True, "logprobs": 2}
+    prompt = random_tokens(2, 70)
+    scoring = {"echo": True, "logprobs": 2}
     params = SamplingParams(n=2, beam_width=3, max_tokens=9, repetition_penalty=2.0, **scoring)
     [result] = llm.generate([prompt], params)
     for output in result.outputs:
@@ -141,7 +141,9 @@ def test_a_search_with_fewer_outcomes_than_n_returns_those_there_are(llm):
 
 
 def test_beams_share_their_blocks_and_compute_one_position_a_round(llm):
-    engine, steps, used = llm.engine, record_steps(llm), []
+    engine = llm.engine
+    steps = record_steps(llm)
+    used = []
     params = SamplingParams(beam_width=8, max_tokens=20, ignore_eos=True)
     engine.add(engine.intake.request(random_tokens(3, 650), params.per_prompt(1)[0]))
     while engine.busy:

@@ -21,7 +21,8 @@ from isotoken.engine.text.messages import Chat
 from isotoken.engine.text.template import ChatTemplate
 from isotoken.kernels.ops import NO_WINDOW
 
-SINGLE, INDEX = "model.safetensors", "model.safetensors.index.json"
+SINGLE = "model.safetensors"
+INDEX = "model.safetensors.index.json"
 POINTER = f"version https://git-lfs.github.com/spec/v1\noid sha256:{'0' * 64}\nsize 12345\n"
 
 
@@ -167,7 +168,8 @@ FILLERS = {
 @pytest.mark.parametrize("filler", FILLERS)
 def test_a_cache_serves_without_the_hub(hub, filler, layout, request, monkeypatch):
     add(source := request.getfixturevalue(layout), "vocab.json", "merges.txt")
-    commit, expected = hub.publish(source), digest(source)
+    commit = hub.publish(source)
+    expected = digest(source)
     FILLERS[filler](NAME)
     hub.stop()
     for offline in False, True:
@@ -365,7 +367,8 @@ def test_a_published_config_is_understood_at_full_size(tmp_path, name):
 
 def write_shrunk(folder, name, tokens):
     """Leaves the config as it is spelt, not as transformers saves it. Returns its logprobs."""
-    file, config = folder / "config.json", json.dumps(PUBLISHED[name].shrunk())
+    file = folder / "config.json"
+    config = json.dumps(PUBLISHED[name].shrunk())
     file.write_text(config.replace('"su"', '"longrope"'))  # which transformers 5.17 cannot read
     model = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(folder))
     reference = models.reference_logprobs(models.write_random(folder, model), tokens)

@@ -38,7 +38,8 @@ def test_prompts_come_in_any_shape(llm):
 
 
 def test_per_prompt_values_equal_separate_requests(llm):
-    seeds, penalties = [7692698082559361259, 5], [1.5, 1.0]
+    seeds = [7692698082559361259, 5]
+    penalties = [1.5, 1.0]
     params = SamplingParams(seed=torch.tensor(seeds), repetition_penalty=np.array(penalties))
     together = [result.outputs for result in llm.generate(["a", "b"], params)]
     rows = zip("ab", seeds, penalties, strict=True)
@@ -228,11 +229,10 @@ def test_a_closed_llm_says_so(tiny_llama):
 
 
 def test_news_that_is_held_back_comes_in_fewer_chunks_and_none_is_lost(tiny_llama):
-    llm, params = (
-        LLM(tiny_llama, device="cpu"),
-        SamplingParams(seed=1, max_tokens=30, ignore_eos=True),
-    )
-    engine, chunks = llm.engine, []
+    llm = LLM(tiny_llama, device="cpu")
+    params = SamplingParams(seed=1, max_tokens=30, ignore_eos=True)
+    engine = llm.engine
+    chunks = []
     engine.add(engine.intake.request([5], params.per_prompt(1)[0], stream=True))
     while engine.busy:
         chunks += [update.outputs[0] for update in engine.step(hold=engine.stats.steps != 9)]

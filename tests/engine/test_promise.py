@@ -101,7 +101,9 @@ def test_under_all_disturbances_at_once(start, quiet, expected):
     assert among(quiet, probes(), crowd(0, 60)) == expected
     capacity = {"kv_cache_tokens": TINY_LENGTH, "max_num_batched_tokens": 47, "max_num_seqs": 12}
     llm = start(**capacity, spec_method="ngram", enforce_eager=True, threads=1)
-    llm.engine.overlap, steps, copies = True, record_steps(llm), record_copies(llm)
+    llm.engine.overlap = True
+    steps = record_steps(llm)
+    copies = record_copies(llm)
     assert among(llm, probes(), crowd(1, 20, max_tokens=70)) == expected
     cold, warm = (generate(llm, probes()[4:5])[0] for _ in range(2))
     assert [promised(cold), promised(warm)] == expected[4:5] * 2
@@ -118,8 +120,10 @@ def test_under_load(quiet, expected):
 
 
 def test_at_every_padded_size(start, expected):
-    llm, ladder = start(enable_prefix_caching=False), Ladder(2048)
-    steps, (prompt, params) = record_steps(llm), probes()[1]
+    llm = start(enable_prefix_caching=False)
+    ladder = Ladder(2048)
+    steps = record_steps(llm)
+    prompt, params = probes()[1]
     for size in ladder.sizes[4:]:
         spare = size - len(prompt)
         fillers = [
@@ -145,7 +149,8 @@ def test_for_every_chunking(start, expected, budget):
 
 def test_on_prefix_cache_hits(start, expected):
     llm = start()
-    cold, warm = generate(llm, probes()), generate(llm, probes())
+    cold = generate(llm, probes())
+    warm = generate(llm, probes())
     assert (
         [promised(result) for result in cold] == [promised(result) for result in warm] == expected
     )
@@ -156,7 +161,8 @@ def test_on_prefix_cache_hits(start, expected):
 
 
 def test_on_a_prefix_that_was_cached_by_decoding(start, quiet):
-    llm, prompt = start(), random_tokens(0, 40)
+    llm = start()
+    prompt = random_tokens(0, 40)
     params = SamplingParams(seed=1, max_tokens=100, ignore_eos=True, logprobs=2)
     longer = prompt + llm.generate([prompt], params)[0].outputs[0].token_ids
     [result] = llm.generate([longer], params)
@@ -179,7 +185,9 @@ def test_after_preemption(start, quiet, expected, overlap):
 
 def test_with_few_slots_and_requests_that_come_and_go(start, expected):
     llm = start(max_num_seqs=3)
-    engine, step, aborted = llm.engine, llm.engine.step, []
+    engine = llm.engine
+    step = llm.engine.step
+    aborted = []
     engine.overlap = True
 
     def step_with_a_visitor():
@@ -198,8 +206,11 @@ def test_with_few_slots_and_requests_that_come_and_go(start, expected):
 
 @pytest.mark.parametrize("overlap", [False, True])
 def test_whether_forks_copy_their_blocks_or_masks_come_late(start, expected, overlap, monkeypatch):
-    llm, gather, late = start(), masks.Masks.gather, []
-    llm.engine.overlap, copies = overlap, record_copies(llm)
+    llm = start()
+    gather = masks.Masks.gather
+    late = []
+    llm.engine.overlap = overlap
+    copies = record_copies(llm)
 
     def impatient(self, guides):
         ready = gather(self, guides)

@@ -82,7 +82,8 @@ def test_every_familys_shares_join_to_one_ranks_logits(tiny_of, family):
 
 
 def sharded_logits(folder, ranks):
-    stored, turn = StoredModel.open(str(folder), None), threading.Condition()
+    stored = StoredModel.open(str(folder), None)
+    turn = threading.Condition()
     shares = collections.defaultdict(dict)
 
     def run(rank):
@@ -94,10 +95,12 @@ def sharded_logits(folder, ranks):
             return torch.stack([joined[each] for each in range(ranks)])
 
         with turn:
-            calls, shard = itertools.count(), Shard(rank, ranks, gather)
+            calls = itertools.count()
+            shard = Shard(rank, ranks, gather)
             ops = ops_for("cpu", heads=shard.heads(stored.spec.heads))
             loader = Loader(stored.spec, ops, stored.weights(dummy=False), torch.bfloat16, shard)
-            decoder, cache = loader.decoder(300, lambda: None), ops.new_cache(2, 3)
+            decoder = loader.decoder(300, lambda: None)
+            cache = ops.new_cache(2, 3)
             tokens = torch.tensor(models.random_tokens(0, 80), dtype=torch.int32)
             caches = cache.layer(0), cache.layer(1)
             return decoder.logits(decoder.trunk(tokens, batch_of(ops, [(0, 80)], [1, 2]), caches))
@@ -108,7 +111,9 @@ def sharded_logits(folder, ranks):
 
 def test_ranks_are_sent_no_drawn_token_and_a_dead_one_fails_the_call(tiny_llama, monkeypatch):
     with LLM(tiny_llama, device="cpu", tensor_parallel_size=2) as llm:
-        tell, sent, [follower] = Group.tell, [], followers()
+        tell = Group.tell
+        sent = []
+        [follower] = followers()
 
         def telling(group, plans):
             sent.extend(t for plan in plans if isinstance(plan, Compute) for t in plan.spans.tokens)
@@ -140,7 +145,8 @@ def test_ranks_with_different_fingerprints_are_refused(tiny_llama, monkeypatch):
 @pytest.mark.gpu
 def test_a_group_of_one_gathers_through_nccl_inside_cuda_graphs(tiny_llama, monkeypatch):
     """That is as far as one GPU can try NCCL."""
-    options, assemble = {**CAPACITY, "enforce_eager": False, "device": "cuda"}, Assembly.assemble
+    options = {**CAPACITY, "enforce_eager": False, "device": "cuda"}
+    assemble = Assembly.assemble
     with LLM(tiny_llama, **options) as llm:
         expected = among(llm, probes(), [])
 

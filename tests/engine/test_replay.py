@@ -63,7 +63,8 @@ def test_a_replay_survives_preemption(tiny_llama, device, overlap):
     requests = [([5, 6], SamplingParams(seed=1, max_tokens=800, ignore_eos=True, **settings))]
     with LLM(tiny_llama, device=device, kv_cache_tokens=1280, max_num_batched_tokens=999) as llm:
         llm.engine.overlap = overlap
-        [expected], before = run(llm, requests), llm.engine.stats.preemptions
+        [expected] = run(llm, requests)
+        before = llm.engine.stats.preemptions
         assert run(llm, requests, [expected[0]]) == [expected]
         assert llm.engine.stats.preemptions > before
 

@@ -20,8 +20,13 @@ class Simulation:
 
     def __init__(self, blocks, slots, budget, overlap):
         self.scheduler = Scheduler(blocks, slots, budget)
-        self.slots, self.budget, self.overlap = slots, budget, overlap
-        self.cells, self.last_draw, self.read, self.in_flight = {}, {}, {}, []
+        self.slots = slots
+        self.budget = budget
+        self.overlap = overlap
+        self.cells = {}
+        self.last_draw = {}
+        self.read = {}
+        self.in_flight = []
 
     def add(self, prompt, new_tokens, salt=b"", echo=False):
         last = len(prompt) - 1
@@ -91,10 +96,13 @@ class Simulation:
     seed=st.integers(0, 2**32),
 )
 def test_every_position_is_read_once_from_its_own_prefix(blocks, slots, budget, overlap, seed):
-    draw, world, expected = random.Random(seed), Simulation(blocks, slots, budget, overlap), {}
+    draw = random.Random(seed)
+    world = Simulation(blocks, slots, budget, overlap)
+    expected = {}
     for _ in range(10):
         prompt = [0] * draw.choice([0, 64, 130]) + draw.choices([0, 1], k=draw.randint(1, 70))
-        count, echo = draw.randint(1, 100), draw.random() < 0.2
+        count = draw.randint(1, 100)
+        echo = draw.random() < 0.2
         sequence = world.add(prompt, count, draw.choice([b"", b"", b"salt"]), echo)
         expected[sequence] = list(range(sequence.read_from, sequence.limit)), prompt, count
         for _ in range(draw.choice([0, 0, 1, 20])):
@@ -118,11 +126,14 @@ class Branching(Simulation):
 
     def __init__(self, draw, *settings):
         super().__init__(*settings)
-        self.draw, self.families, self.rounds = draw, {}, 0
+        self.draw = draw
+        self.families = {}
+        self.rounds = 0
 
     def found(self, prompt):
         sequence = self.add(prompt, 80)
-        sequence.runs_ahead, self.families[sequence] = False, {sequence: None}
+        sequence.runs_ahead = False
+        self.families[sequence] = {sequence: None}
 
     def digest(self, sequence, readings):
         drawn = []
@@ -131,7 +142,8 @@ class Branching(Simulation):
             drawn.append(token)
             if drawn != sequence.tentative[: len(drawn)]:
                 break
-        family, sequence.paused = self.families[sequence], True
+        family = self.families[sequence]
+        sequence.paused = True
         family[sequence] = drawn
         self.scheduler.update(sequence)
         if all(family.values()):
@@ -140,7 +152,9 @@ class Branching(Simulation):
                 self.go_on(member, family)
 
     def go_on(self, sequence, family):
-        draw, drawn, known = self.draw, family.pop(sequence), len(sequence.tokens)
+        draw = self.draw
+        drawn = family.pop(sequence)
+        known = len(sequence.tokens)
         if known + len(drawn) >= sequence.limit or (family and draw.random() < 0.2):
             return self.remove(sequence)
         heirs = [sequence]
@@ -149,8 +163,10 @@ class Branching(Simulation):
             sequence.share_with(heirs[1], known)
         sequence.settle(drawn)
         for heir in heirs:
-            heir.paused, heir.tentative = False, draw.choices([0, 1, 2], k=draw.randrange(4))
-            family[heir], self.families[heir] = None, family
+            heir.paused = False
+            heir.tentative = draw.choices([0, 1, 2], k=draw.randrange(4))
+            family[heir] = None
+            self.families[heir] = family
             self.scheduler.update(heir)
         return None
 
@@ -197,6 +213,7 @@ def test_the_youngest_is_preempted_and_is_first_to_resume():
 
 @given(most=st.integers(1, 20000), data=st.data())
 def test_padding_wastes_at_most_a_quarter(most, data):
-    rows, ladder = data.draw(st.integers(1, most)), Ladder(most)
+    rows = data.draw(st.integers(1, most))
+    ladder = Ladder(most)
     assert rows <= ladder.pad(rows) <= max(rows + 15, rows * 1.25)
     assert ladder.up_to(rows)[-1] == ladder.pad(rows)

@@ -26,7 +26,8 @@ def echo(llm, prompt):
 
 def test_each_method_follows_its_formula_on_the_logprobs_of_echo(llm):
     prompt = PROSE.strip()
-    border, expected = len(echo(llm, prompt)[0]), []
+    border = len(echo(llm, prompt)[0])
+    expected = []
     for choice in CHOICES:
         tokens, logprobs = (part[border:] for part in echo(llm, prompt + choice))
         alone = [0, *echo(llm, tokens)[1][1:]]

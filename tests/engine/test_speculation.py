@@ -39,7 +39,8 @@ def self_drafted(start, tiny_llama):
     ],
 )
 def test_lookup_continues_the_best_earlier_match(tokens, expected):
-    lookup, sequence = Lookup(), Sequence(tokens, 0, 99)
+    lookup = Lookup()
+    sequence = Sequence(tokens, 0, 99)
     lookup.add(sequence, None)
     assert lookup.guess({sequence: 4}).get(sequence) == expected
 
@@ -48,7 +49,8 @@ def test_a_draft_shares_the_noise_the_penalties_and_the_decay(plain, self_drafte
     settings = {"frequency_penalty": 0.5, "top_p": 0.99, "top_p_decay": 0.998, "n": 2}
     before = self_drafted.engine.stats
     [result] = self_drafted.generate([[5]], SamplingParams(**LONG, **settings))  # unseeded
-    after, seed = self_drafted.engine.stats, result.outputs[0].seed
+    after = self_drafted.engine.stats
+    seed = result.outputs[0].seed
     assert [result] == plain.generate([[5]], SamplingParams(seed=seed, **LONG, **settings))
     assert after.guesses - before.guesses == after.accepted_guesses - before.accepted_guesses > 300
     assert after.steps - before.steps < 40
@@ -68,7 +70,8 @@ def test_a_reply_may_end_anywhere_inside_a_run_of_guesses(plain, self_drafted):
 
 
 def test_guesses_fill_the_context_to_its_last_position(plain, self_drafted):
-    prompt, params = random_tokens(0, 1260), SamplingParams(seed=1, **LONG | {"max_tokens": 20})
+    prompt = random_tokens(0, 1260)
+    params = SamplingParams(seed=1, **LONG | {"max_tokens": 20})
     assert self_drafted.generate([prompt], params) == plain.generate([prompt], params)
 
 
@@ -81,7 +84,8 @@ def test_guesses_that_a_grammar_forbids_do_no_harm(plain, self_drafted):
 
 
 def test_a_useless_draft_is_rarely_asked(start, plain, tiny_qwen3):
-    llm, params = start(spec_model=tiny_qwen3), SamplingParams(temperature=0, seed=0, **LONG)
+    llm = start(spec_model=tiny_qwen3)
+    params = SamplingParams(temperature=0, seed=0, **LONG)
     assert llm.generate([[5]], params) == plain.generate([[5]], params)
     assert 1 < llm.engine.stats.guesses < 30
 

@@ -70,7 +70,8 @@ def test_the_fingerprint_changes_with_whatever_can_change_a_reply(folder):
         edit(folder / name, **changes)
         seen.append(fingerprint(folder))
     file = folder / "model.safetensors"
-    data, before = bytearray(file.read_bytes()), file.stat()
+    data = bytearray(file.read_bytes())
+    before = file.stat()
     data[-2] ^= 1  # one bit of one weight, with the file's size and date unchanged
     file.write_bytes(data)
     os.utime(file, ns=(before.st_atime_ns, before.st_mtime_ns))
@@ -238,7 +239,8 @@ def test_dummy_weights_are_near_normal_and_the_same_on_every_device(device):
     assert torch.equal(weight, make("a", (1000, 999), torch.device("cpu")))
     assert weight.float().std() == pytest.approx(0.02, rel=0.01)
     assert weight.float().mean() == pytest.approx(0, abs=1e-4)
-    flat, other = weight.float().flatten(), make("b", (1000, 999), torch.device("cpu")).flatten()
+    flat = weight.float().flatten()
+    other = make("b", (1000, 999), torch.device("cpu")).flatten()
     assert (torch.stack([flat, flat.roll(1), other]).corrcoef() - torch.eye(3)).abs().max() < 0.005
 
 

@@ -72,10 +72,12 @@ def test_regexes_choices_and_both_grammar_syntaxes(llm):
 
 
 def test_a_mask_allows_exactly_the_tokens_that_can_continue_the_text(llm):
-    words, intake = [b" the", b" the pot", b" tea"], llm.engine.intake
+    words = [b" the", b" the pot", b" tea"]
+    intake = llm.engine.intake
     structured = {"choice": [word.decode() for word in words]}
     state = intake.grammars.start(SamplingParams(structured_outputs=structured).grammar)
-    pieces, text = intake.tokenizer.pieces, b""
+    pieces = intake.tokenizer.pieces
+    text = b""
     for byte in b" the ":
         allowed = {token for token in range(333) if state.allows(token)}
         going_on = {t for t, p in enumerate(pieces) if any(w.startswith(text + p) for w in words)}
@@ -85,7 +87,8 @@ def test_a_mask_allows_exactly_the_tokens_that_can_continue_the_text(llm):
 
 
 def accepts(llm, schema, text):
-    grammars, pieces = llm.engine.intake.grammars, llm.engine.intake.tokenizer.pieces
+    grammars = llm.engine.intake.grammars
+    pieces = llm.engine.intake.tokenizer.pieces
     state = grammars.start(SamplingParams(structured_outputs={"json": schema}).grammar)
     for token in (pieces.index(bytes([byte])) for byte in text.encode()):
         if not state.allows(token):
@@ -196,7 +199,9 @@ def test_a_grammars_limits_are_spent_by_its_own_sequence_alone(tiny_on_cpu, monk
 
 
 def test_a_slow_grammar_is_left_out_of_the_batch_and_not_waited_for(tiny_on_cpu, monkeypatch):
-    engine, advance, batches = tiny_on_cpu.engine, Grammars.advance, []
+    engine = tiny_on_cpu.engine
+    advance = Grammars.advance
+    batches = []
     digit = engine.intake.tokenizer.pieces.index(b"7")
 
     def dawdling(self, moves):
@@ -215,7 +220,9 @@ def test_a_slow_grammar_is_left_out_of_the_batch_and_not_waited_for(tiny_on_cpu,
 
 
 def test_other_requests_run_while_a_mask_is_stuck(llm, monkeypatch):
-    engine, release, advance = llm.engine, threading.Event(), Grammars.advance
+    engine = llm.engine
+    release = threading.Event()
+    advance = Grammars.advance
     params = SamplingParams(seed=2, structured_outputs={"regex": "[a-z]{9}"})
     [expected] = llm.generate([[5]], params)
     monkeypatch.setattr(Grammars, "advance", lambda *given: release.wait() and advance(*given))

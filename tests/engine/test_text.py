@@ -38,7 +38,8 @@ def test_encoding_and_decoding_agree_with_transformers(tokenizer, text):
 @given(text=TEXTS, stops=st.lists(TEXTS.map(lambda text: text[:3]), max_size=3), keep=st.booleans())
 def test_settled_text_never_changes_and_never_shows_a_stop(tokenizer, text, stops, keep):
     pieces = [tokenizer.piece(token) for token in tokenizer.encode(text, False)]
-    stream, sent = TextStream(stops, keep), []
+    stream = TextStream(stops, keep)
+    sent = []
     for count, piece in enumerate(pieces, start=1):
         expected = b"".join(pieces[:count]).decode(errors="ignore")
         hits = [(expected.find(stop), len(stop)) for stop in stops if stop in expected]

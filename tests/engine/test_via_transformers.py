@@ -47,7 +47,8 @@ def test_code_that_reads_a_swapped_weight_is_refused(tiny_of, plant):
 
 @pytest.mark.gpu
 def test_code_that_waits_for_the_gpu_runs_without_graphs(tiny_of, plant):
-    folder, options = tiny_of("olmo2"), {"kv_cache_tokens": 2048, "max_num_batched_tokens": 64}
+    folder = tiny_of("olmo2")
+    options = {"kv_cache_tokens": 2048, "max_num_batched_tokens": 64}
     with LLM(folder, device="cuda", **options) as llm:
         assert len(llm.engine.runner.graphs) > 0
     plant(lambda mlp, x: x * x.new_ones(1).item())
@@ -56,7 +57,8 @@ def test_code_that_waits_for_the_gpu_runs_without_graphs(tiny_of, plant):
 
 
 def test_attention_sinks_are_refused(tmp_path, monkeypatch):
-    folder, own = models.write_tiny(tmp_path, "olmo2"), modeling_olmo2.Olmo2Attention.forward
+    folder = models.write_tiny(tmp_path, "olmo2")
+    own = modeling_olmo2.Olmo2Attention.forward
 
     def with_sinks(*args, **options):
         return own(*args, **options, s_aux=torch.zeros(4))

@@ -23,7 +23,8 @@ def reference_product(device, dtype):
 def split_k(x, weight):
     """Two fp32 sums, added and then rounded: right, but in another order."""
     half = x.shape[1] // 2
-    x, weight = x.float(), weight.data.float()
+    x = x.float()
+    weight = weight.data.float()
     return x[:, :half] @ weight[:, :half].T + x[:, half:] @ weight[:, half:].T
 
 
@@ -77,12 +78,14 @@ def test_attention_that_sums_in_another_order_is_refused():
         """Walks the columns of queries and keys backwards, which is the same sum reordered."""
 
         def __call__(self, qkv, cache, batch, spec):
-            ops, width = ops_for("cuda"), self.heads.width
+            ops = ops_for("cuda")
+            width = self.heads.width
             flipped = rows_of(ops, qkv.unflatten(1, (-1, width)).flip(2).flatten(1))
             cache = type(cache)(rows_of(ops, cache.keys.flip(1)), cache.values)
             return super().__call__(flipped, cache, batch, spec)
 
-    heads, like = Heads(8, 2, 128), torch.empty(1, dtype=torch.bfloat16, device="cuda")
+    heads = Heads(8, 2, 128)
+    like = torch.empty(1, dtype=torch.bfloat16, device="cuda")
     reference = attention.reference(heads, like.dtype)
     fastest = attention.candidates(heads, like.dtype)[0]
     planted = Shuffled(heads, fastest.whole, fastest.split)

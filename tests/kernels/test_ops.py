@@ -37,7 +37,9 @@ def test_a_cpu_product_is_one_chain_of_fused_multiply_adds():
         unit = Fraction(2) ** (math.frexp(value)[1] - 24)
         return round(value / unit) * unit
 
-    ops, x, weight = ops_for("cpu"), noise(0, 2, 300), noise(1, 5, 300).bfloat16()
+    ops = ops_for("cpu")
+    x = noise(0, 2, 300)
+    weight = noise(1, 5, 300).bfloat16()
     actual = ops.linear(x, ops.pack(weight))
     for row, column in np.ndindex(2, 5):
         total = Fraction(0)

@@ -31,9 +31,11 @@ def bench_for(device, vocabulary):
     ids=str,
 )
 def test_draws_follow_the_distribution(device, fields):
-    bench, logits = bench_for(device, 333), noise(0, 333) * 1.5
+    bench = bench_for(device, 333)
+    logits = noise(0, 333) * 1.5
     runs = [draws_along(bench, logits, sampling(seed=seed, **fields)) for seed in range(40)]
-    counts, settings = np.bincount(np.concatenate(runs), minlength=333), sampling(**fields)
+    counts = np.bincount(np.concatenate(runs), minlength=333)
+    settings = sampling(**fields)
     z = logits.double().numpy()
     kept = formulas.kept(z, settings, settings.top_p)
     expected = np.exp(formulas.distribution(z, kept, settings.temperature)) * counts.sum()
@@ -45,7 +47,8 @@ def test_draws_follow_the_distribution(device, fields):
 
 def test_a_long_tail_of_very_unlikely_tokens_gets_its_share(device):
     logits = torch.full((8192,), -15.0)  # each has a probability of 3e-7
-    logits[0], logits[4096:] = 0, -13.5
+    logits[0] = 0
+    logits[4096:] = -13.5
     bench = bench_for(device, 8192)
     drawn = np.concatenate([draws_along(bench, logits, sampling(seed=s)) for s in range(16)])
     borders = [0, 1, 4096, 6144]

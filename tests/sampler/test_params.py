@@ -11,7 +11,8 @@ from isotoken.sampler.params import Sampling
 from isotoken.sampler.seeds import choice_seed
 
 BIG_SEED = 7692698082559361259
-NAN, INF = float("nan"), float("inf")
+NAN = float("nan")
+INF = float("inf")
 
 BAD = {
     "n": [0, 129, 1.0, [1, 2]],

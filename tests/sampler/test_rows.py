@@ -41,7 +41,8 @@ def test_a_row_is_the_same_whatever_its_neighbours_ask_for(bench):
 
 
 def test_each_row_of_a_slot_counts_the_guesses_before_it(bench):
-    tokens, logits = [3, 5, 3, 7, 5, 5, 9, 7, 5, 3], logits_for(7)
+    tokens = [3, 5, 3, 7, 5, 5, 9, 7, 5, 3]
+    logits = logits_for(7)
     rebuilt = bench.read(logits, [(STATEFUL, tokens[:length], 3) for length in range(4, 11)])
     bench.sampler.admit(0, STATEFUL, tokens, 3)
     assert bench.read_rows(logits, [0] * 7, range(3, 10), settled=[4] * 7) == rebuilt
@@ -57,7 +58,8 @@ def test_a_guess_that_is_taken_back_leaves_no_trace(bench):
 
 
 def test_state_built_step_by_step_equals_that_of_a_fork_or_a_resumed_sequence(bench):
-    tokens, logits = [3, 5, 3, 7, 5, 5, 9, 7, 5, 3], logits_for(1)
+    tokens = [3, 5, 3, 7, 5, 5, 9, 7, 5, 3]
+    logits = logits_for(1)
     bench.sampler.admit(0, STATEFUL, tokens, 3)
     for length in range(3, 11):
         bench.sampler.admit(1, STATEFUL, tokens[:length], 3)  # also reuses the slot each time
@@ -68,7 +70,8 @@ def test_state_built_step_by_step_equals_that_of_a_fork_or_a_resumed_sequence(be
 
 
 def test_a_slot_keeps_nothing_of_its_last_owner(bench):
-    logits, case = logits_for(1), (sampling(presence_penalty=0.5, logprobs=5), [4, 6], 1)
+    logits = logits_for(1)
+    case = (sampling(presence_penalty=0.5, logprobs=5), [4, 6], 1)
     [fresh] = bench.read(logits, [case])
     noisy = sampling(min_tokens=9, stop_token_ids=list(range(12)), logit_bias={20: 90.0}, top_k=2)
     bench.read(logits, [(noisy, list(range(12)), 4)])
@@ -76,7 +79,8 @@ def test_a_slot_keeps_nothing_of_its_last_owner(bench):
 
 
 def test_within_the_prompt_a_row_reports_the_given_token_and_raw_logprobs(bench):
-    tokens, logits = [3, 5, 8, 7], logits_for(3)
+    tokens = [3, 5, 8, 7]
+    logits = logits_for(3)
     bench.sampler.admit(0, STATEFUL, tokens, 4)
     readings = bench.read_rows(logits, [0] * 3, range(3), settled=[4] * 3)
     expected = logits.double().log_softmax(1)[range(3), tokens[1:]]

@@ -74,7 +74,8 @@ def test_raw_logprobs_are_the_log_softmax_whatever_the_settings(sized, kind, see
 @given(seed=st.integers(0, 999), tokens=TOKENS, split=st.integers(1, 60), fields=ADJUSTMENTS)
 def test_masks_bias_and_penalties_follow_their_formulas(sized, seed, tokens, split, fields):
     bench, vocabulary = sized
-    logits, prompt_length = noise(seed, vocabulary) - 12, min(split, len(tokens))
+    logits = noise(seed, vocabulary) - 12
+    prompt_length = min(split, len(tokens))
     logits[:31] = noise(seed + 1, 31) * 3  # the tokens in play are among the likeliest
     fields |= {"logprobs": 20, "logprobs_mode": "processed"}
     reading = read_one(bench, logits, tokens, prompt_length, **fields)
@@ -90,9 +91,11 @@ def test_masks_bias_and_penalties_follow_their_formulas(sized, seed, tokens, spl
 @given(kind=st.sampled_from(KINDS), seed=st.integers(0, 999), tokens=TOKENS, fields=TRUNCATIONS)
 def test_truncation_keeps_what_a_sort_keeps(sized, kind, seed, tokens, fields):
     bench, vocabulary = sized
-    logits, chosen = logits_of(kind, seed, vocabulary), sampling(**fields)
+    logits = logits_of(kind, seed, vocabulary)
+    chosen = sampling(**fields)
     reading = read_one(bench, logits, tokens, logprobs=1, logprobs_mode="processed", **fields)
-    z, p = logits.double().numpy(), formulas.top_p(chosen, tokens[1:])
+    z = logits.double().numpy()
+    p = formulas.top_p(chosen, tokens[1:])
     # The best token's logprob reveals the mass that was kept. fp32 may put a token that lies
     # within 1e-6 of a threshold on either side of it.
     fewest, most = (formulas.kept(z, chosen, p, slack) for slack in (-1e-6, 1e-6))
@@ -175,10 +178,14 @@ def test_an_id_beyond_the_tokenizer_never_wins(device):
 
 @pytest.mark.parametrize("top_p", [1.0, 0.9])
 def test_a_bad_row_fails_alone(bench, top_p):
-    logits, usual = noise(0, 6, SMALL), sampling(top_p=top_p, logprobs=3)
+    logits = noise(0, 6, SMALL)
+    usual = sampling(top_p=top_p, logprobs=3)
     cases = [(usual, [1], 1)] * 5 + [(sampling(allowed_token_ids=[2], min_tokens=1), [1], 1)]
     clean = bench.read(logits, cases)
-    logits[1, 123], logits[2], logits[3, -1], logits[4] = np.nan, np.nan, np.inf, -np.inf
+    logits[1, 123] = np.nan
+    logits[2] = np.nan
+    logits[3, -1] = np.inf
+    logits[4] = -np.inf
     readings = bench.read(logits, cases)
     assert readings[0] == clean[0]
     assert [reading.token for reading in readings[1:]] == [BAD_LOGITS] * 4 + [NOTHING_ALLOWED]

@@ -104,7 +104,8 @@ def test_logprobs_are_raw_unless_processed_ones_are_asked_for(smol):
 
 def test_a_long_echo_takes_bounded_memory(smol):
     body = {"echo": True, "logprobs": 5, "max_tokens": 0}
-    engine, peak = smol.engine_process, 0
+    engine = smol.engine_process
+    peak = 0
     before = engine.memory_info().rss
     with ThreadPoolExecutor(1) as pool:
         pending = pool.submit(smol.choice, prompt=" tea" * 2000, **body)

@@ -44,7 +44,8 @@ REDS = {"prompt": " red" * 6, "frequency_penalty": 1.5, "logit_bias": {"2382": 1
 def test_speculation_changes_no_bit(smol, guessing, body):
     body = {**body, "seed": 4, "logprobs": 1, "max_tokens": 24}
     before = guessing.metric("spec_decode_num_draft_tokens_total")
-    plain, guessed = smol.ask(**body), guessing.ask(**body)
+    plain = smol.ask(**body)
+    guessed = guessing.ask(**body)
     for key in "choices", "usage", "system_fingerprint":
         assert guessed[key] == plain[key]
     assert joined(guessing.chunks(**body)) == [without_nulls(plain["choices"][0])]
@@ -56,7 +57,8 @@ def test_accepted_guesses_are_counted_and_beams_get_none(guessing):
         names = "drafts", "draft_tokens", "accepted_tokens"
         return [guessing.metric(f"spec_decode_num_{name}_total") for name in names]
 
-    body, before = {"prompt": " red" * 6, "temperature": 0, "max_tokens": 8}, counts()
+    body = {"prompt": " red" * 6, "temperature": 0, "max_tokens": 8}
+    before = counts()
     guessing.ask(**body, beam_width=2)
     assert counts() == before
     guessing.ask(**body, logit_bias={"2382": 100})
@@ -178,7 +180,8 @@ def test_select_scores_whole_choices_as_echo_does_in_any_order(smol):
 
 def test_hundreds_of_selects_among_other_traffic_agree(small):
     question = {"prompt": PROSE, "choices": ["the river", "tea", "the old stone bridge"]}
-    kinds, expected = SETTINGS + FEATURES, small.ask(SELECT, **question)["scores"]
+    kinds = SETTINGS + FEATURES
+    expected = small.ask(SELECT, **question)["scores"]
 
     def ask(index):
         if index % 5:

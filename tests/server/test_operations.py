@@ -36,7 +36,8 @@ def has_ended(process):
 @pytest.mark.parametrize("stream", [False, True])
 def test_a_client_that_hangs_up_frees_its_work_in_any_state(small, stream):
     probe = {"prompt": "Tea", "seed": 1, "logprobs": 1}
-    expected, aborted = small.choice(**probe), small.metric("request_aborted_total")
+    expected = small.choice(**probe)
+    aborted = small.metric("request_aborted_total")
     preemptions = small.metric("num_preemptions_total")
     with unread_request(small, **ENDLESS, stream=stream):  # decoding, preempted and queued
         eventually(lambda: small.metric("num_preemptions_total") > preemptions)

@@ -125,7 +125,8 @@ def test_a_record_holds_the_reply_that_was_delivered(server, replies, streams, r
 
 
 def test_a_record_holds_the_seeds_and_every_draw(server, records):
-    several, best_of = records["several"], records["best_of"]
+    several = records["several"]
+    best_of = records["best_of"]
     assert several["request"]["seed"] == [c["seed"] for c in several["reply"]["choices"][::2]]
     assert best_of["request"]["seed"] == 2**64 - 2
     everyone = server.ask(**best_of["request"] | {"n": 3, "best_of": None}, return_token_ids=True)
@@ -192,7 +193,8 @@ def test_any_change_that_matters_is_named(records, verify):
 
 def test_a_damaged_line_is_named_and_the_rest_are_verified(records, verify, monkeypatch):
     monkeypatch.setattr(lines, "MAX_LINE_BYTES", 200_000)
-    record, line = records["plain"], json.dumps(records["plain"]).encode()
+    record = records["plain"]
+    line = json.dumps(records["plain"]).encode()
     damaged = [
         (line[:200] + b"\n", "not JSON, or cut short"),
         (b"\xff\xfe{\x00\n", "not UTF-8"),
@@ -218,7 +220,8 @@ def test_each_setup_in_a_file_is_loaded_once(records, verify, monkeypatch, tmp_p
     loads = []
     monkeypatch.setattr(run, "LLM", lambda **options: loads.append(options) or LLM(**options))
     record = records["plain"]
-    shorter, lost = changed(record, "setup.max_model_len", 256), record | {"model": str(tmp_path)}
+    shorter = changed(record, "setup.max_model_len", 256)
+    lost = record | {"model": str(tmp_path)}
     status, found, summary = verify([record, shorter, lost] * 2)
     assert (status, len(loads)) == (1, 3)
     assert summary == "2 of 6 records match; different fingerprint: 2; not run: 2"
@@ -229,7 +232,8 @@ def test_each_setup_in_a_file_is_loaded_once(records, verify, monkeypatch, tmp_p
 
 
 def test_records_are_read_as_needed_and_share_steps(records, device):
-    record, read = Record.model_validate(records["plain"]), []
+    record = Record.model_validate(records["plain"])
+    read = []
 
     def source():
         for number in range(40):
@@ -258,7 +262,8 @@ def test_version_1_still_verifies(tiny_sentencepiece, verify, monkeypatch):
 
 def test_no_stream_ends_before_its_record_is_written(server):
     body = {"prompt": ["a", "b"], "max_tokens": [2, 40], "ignore_eos": True}
-    before, endings = len(stored(server)), []
+    before = len(stored(server))
+    endings = []
 
     def read():
         with server.open_stream(**body) as stream:
@@ -268,7 +273,8 @@ def test_no_stream_ends_before_its_record_is_written(server):
 
     with ThreadPoolExecutor(1) as pool, server.file.open() as file:
         fcntl.flock(file, fcntl.LOCK_EX)  # a disk that does not answer
-        finished, reading = server.metric("request_success_total"), pool.submit(read)
+        finished = server.metric("request_success_total")
+        reading = pool.submit(read)
         eventually(lambda: endings and server.metric("request_success_total") >= finished + 2)
         assert server.http.get("/health").is_success and not reading.done()
     reading.result()
@@ -276,7 +282,8 @@ def test_no_stream_ends_before_its_record_is_written(server):
 
 
 def test_a_full_disk_withholds_the_reply_and_damages_nothing(server, replies):
-    process, before = psutil.Process(server.process.pid), server.file.read_bytes()
+    process = psutil.Process(server.process.pid)
+    before = server.file.read_bytes()
     usual = process.rlimit(psutil.RLIMIT_FSIZE)
     process.rlimit(psutil.RLIMIT_FSIZE, (len(before) + 100, usual[1]))
     try:
@@ -296,7 +303,8 @@ def test_a_full_disk_withholds_the_reply_and_damages_nothing(server, replies):
 def test_lines_stay_whole_after_a_crash_among_threads_and_across_a_rotation(tmp_path):
     (file := tmp_path / "records").write_bytes(b'{"half')
     file.chmod(0o644)
-    journal, texts = Journal.create(str(file)), [b"%d" % n * 50_000 for n in range(16)]
+    journal = Journal.create(str(file))
+    texts = [b"%d" % n * 50_000 for n in range(16)]
     assert stat.S_IMODE(file.stat().st_mode) == 0o600
     with ThreadPoolExecutor(8) as pool:
         list(pool.map(journal.append, (text + b"\n" for text in texts)))
@@ -328,10 +336,8 @@ def test_a_mistake_in_the_command_gets_one_line(arguments, reason):
 
 @pytest.mark.gpu
 def test_a_portable_record_from_a_gpu_verifies_on_a_cpu(tiny_sentencepiece, tmp_path):
-    file, capacity = (
-        tmp_path / "r.jsonl",
-        ("--kv-cache-tokens", 4096, "--max-num-batched-tokens", 512),
-    )
+    file = tmp_path / "r.jsonl"
+    capacity = ("--kv-cache-tokens", 4096, "--max-num-batched-tokens", 512)
     flags = "--device", "cuda", "--portable", "--record", file
     with Server(tiny_sentencepiece, *flags, *capacity) as server:
         for route, body in CALLS.values():

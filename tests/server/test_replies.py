@@ -27,12 +27,11 @@ def test_joined_chunks_equal_the_plain_reply(small, seed):
         "include_stop_str_in_output": seed % 3 == 0,
     }
     if seed % 2:
-        route, body = CHAT, body | {"messages": USER, "logprobs": True, "top_logprobs": 2}
+        route = CHAT
+        body = body | {"messages": USER, "logprobs": True, "top_logprobs": 2}
     else:
-        route, body = (
-            COMPLETIONS,
-            body | {"prompt": ["the", "é 猫"], "logprobs": 2, "echo": [seed > 5, True]},
-        )
+        route = COMPLETIONS
+        body = body | {"prompt": ["the", "é 猫"], "logprobs": 2, "echo": [seed > 5, True]}
     plain = small.ask(route, **body)
     *chunks, last = small.chunks(route, **body, stream_options={"include_usage": True})
     assert joined(chunks) == [without_nulls(choice) for choice in plain["choices"]]
@@ -66,7 +65,8 @@ def test_the_server_and_llm_agree(small, tiny_sentencepiece, device):
 
 def test_a_reply_is_the_same_among_any_number_of_others(small):
     probe = PROBE | {"max_tokens": 30}
-    expected, preemptions = small.choice(**probe), small.metric("num_preemptions_total")
+    expected = small.choice(**probe)
+    preemptions = small.metric("num_preemptions_total")
 
     def other(index):
         return small.ask(prompt=[5 + index] * 60, max_tokens=12, **SETTINGS[index % 7])
@@ -135,7 +135,8 @@ def test_bad_input_gets_a_400_that_names_the_field_and_disturbs_nobody(small):
     with ThreadPoolExecutor(1) as pool:
         bystander = pool.submit(small.choice, **long_probe)
         for route, body, bad in cases:
-            response, field = small.post(route, body | bad), list(bad)[-1]
+            response = small.post(route, body | bad)
+            field = list(bad)[-1]
             assert response.status_code == 400, field
             error = response.json()["error"]
             assert set(error) == {"message", "type", "param", "code"}

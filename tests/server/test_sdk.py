@@ -36,7 +36,8 @@ def test_chat_gives_sensible_text_and_takes_its_own_message_back(smol):
 
 
 def test_the_sdks_stream_helper_rebuilds_the_plain_reply(smol):
-    chat, request = smol.sdk().chat.completions, {"messages": QUESTION, "logprobs": True, **GREEDY}
+    chat = smol.sdk().chat.completions
+    request = {"messages": QUESTION, "logprobs": True, **GREEDY}
     plain = chat.create(**request)
     with chat.stream(stream_options={"include_usage": True}, **request) as stream:
         streamed = stream.get_final_completion()
@@ -46,7 +47,8 @@ def test_the_sdks_stream_helper_rebuilds_the_plain_reply(smol):
 
 
 def test_the_async_client_gets_equal_replies_at_once(smol):
-    client, request = smol.sdk(openai.AsyncOpenAI), {"model": SMOLLM2, "seed": 3, "max_tokens": 6}
+    client = smol.sdk(openai.AsyncOpenAI)
+    request = {"model": SMOLLM2, "seed": 3, "max_tokens": 6}
 
     async def chat():
         stream = await client.chat.completions.create(messages=QUESTION, stream=True, **request)

@@ -39,7 +39,8 @@ def compile_only(kernel, grid):
 
 def launch_layers(mode, heads, epilogue, centred):
     ops = ops_for("triton", torch.bfloat16, heads, mode)
-    x, gain = ops.new_rows(16, 112), torch.ones(250, dtype=torch.bfloat16)
+    x = ops.new_rows(16, 112)
+    gain = torch.ones(250, dtype=torch.bfloat16)
     bias = gain if centred else None
     weight = ops.pack(torch.zeros(250, 112, dtype=gain.dtype), bias, epilogue)
     for rows in 1 if mode == "portable" else 16, 256:
@@ -47,10 +48,12 @@ def launch_layers(mode, heads, epilogue, centred):
     ops.linear(x, weight)
     ops.norm(x, x if centred else None, Norm(gain, 1e-5, bias, centred))
     ops.activated(x, epilogue.activation or "gelu")
-    qkv, cache = ops.new_rows(16, 10 * heads.width), ops.new_cache(1, 2).layer(0)
+    qkv = ops.new_rows(16, 10 * heads.width)
+    cache = ops.new_cache(1, 2).layer(0)
     choice = attention.candidates(heads, ops.dtype)[0]
     ops.tiling = choice.tiling
-    batch, norms = batch_of(ops, [(0, 16)], [1]), HeadNorms(gain, gain, 1e-6)
+    batch = batch_of(ops, [(0, 16)], [1])
+    norms = HeadNorms(gain, gain, 1e-6)
     ops.rope_and_cache(qkv, None if centred else torch.zeros(64, heads.width), norms, cache, batch)
     choice(qkv, cache, batch, AttentionSpec(0.1))
     return ops, weight, batch

@@ -7,7 +7,8 @@ import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import unquote, urlsplit
 
-NAME, TOKEN = "someone/model", "hf_accepted"
+NAME = "someone/model"
+TOKEN = "hf_accepted"
 
 _API = re.compile(r"/api/models/([^/]+/[^/]+)(?:/(revision|tree)/([^/]+)(?:/(.+))?)?")
 _FILE = re.compile(r"/([^/]+/[^/]+)/(resolve)/([^/]+)/(.+)")
@@ -19,7 +20,10 @@ class Hub(ThreadingHTTPServer):
     def __init__(self):
         super().__init__(("127.0.0.1", 0), _Handler)
         self.url = f"http://127.0.0.1:{self.server_port}"
-        self.commits, self.refs, self.fetched, self.gated = {}, {}, [], False
+        self.commits = {}
+        self.refs = {}
+        self.fetched = []
+        self.gated = False
         threading.Thread(target=self.serve_forever, args=[0.01], daemon=True).start()
 
     def publish(self, folder, ref="main"):
@@ -37,11 +41,13 @@ class Hub(ThreadingHTTPServer):
 
 class _Handler(BaseHTTPRequestHandler):
     def do_GET(self):
-        hub, path = self.server, urlsplit(self.path).path
+        hub = self.server
+        path = urlsplit(self.path).path
         match = _API.fullmatch(path) or _FILE.fullmatch(path)
         if not match or match[1] != NAME:
             return self._refuse(401, "RepoNotFound")
-        revision, file = unquote(match[3] or "main"), unquote(match[4] or "")
+        revision = unquote(match[3] or "main")
+        file = unquote(match[4] or "")
         if (commit := hub.refs.get(revision, revision)) not in hub.commits:
             return self._refuse(404, "RevisionNotFound")
         files = hub.commits[commit]
@@ -60,7 +66,8 @@ class _Handler(BaseHTTPRequestHandler):
     do_HEAD = do_GET
 
     def _send_file(self, commit, file):
-        hub, given = self.server, self.headers["Authorization"]
+        hub = self.server
+        given = self.headers["Authorization"]
         if hub.gated and given != f"Bearer {TOKEN}":
             return self._refuse(403 if given else 401, "GatedRepo")
         if (data := hub.commits[commit].get(file)) is None:

@@ -25,7 +25,8 @@ def exact(x):
 
 def check_product(ops, dtype):
     for outputs, inputs in (250, 100), (33, 7), (64, 531):
-        weight, x = noise(1, outputs, inputs).to(dtype), rows_of(ops, noise(2, 103, inputs))
+        weight = noise(1, outputs, inputs).to(dtype)
+        x = rows_of(ops, noise(2, 103, inputs))
         packed = ops.pack(weight)
         whole = ops.linear(x, packed)
         assert_close(whole, exact(x) @ exact(weight).T)
@@ -37,8 +38,10 @@ def check_product(ops, dtype):
 def check_norms(ops, dtype):
     gain, bias = (ops.pack_vector(noise(seed, 1100).to(dtype)) for seed in (3, 4))
     for norm in Norm(gain, 0.5), Norm(gain, 0.5, bias, centred=True):
-        residual, update = rows_of(ops, noise(1, 9, 1100)), rows_of(ops, noise(2, 9, 1100) + 1)
-        total, normed = exact(residual) + exact(update), ops.norm(residual, update, norm)
+        residual = rows_of(ops, noise(1, 9, 1100))
+        update = rows_of(ops, noise(2, 9, 1100) + 1)
+        total = exact(residual) + exact(update)
+        normed = ops.norm(residual, update, norm)
         assert_close(residual, total)
         if norm.centred:
             assert_close(
@@ -58,11 +61,13 @@ FORMULAS = {
 
 
 def check_epilogues(ops, dtype):
-    x, weight = rows_of(ops, noise(4, 9, 40) / 2), noise(5, 2 * 131, 40).to(dtype)
+    x = rows_of(ops, noise(4, 9, 40) / 2)
+    weight = noise(5, 2 * 131, 40).to(dtype)
     bias = noise(6, len(weight)).to(dtype)
     biased = exact(ops.linear(x, ops.pack(weight))) + exact(bias)
     assert_close(ops.linear(x, ops.pack(weight, bias, Epilogue(cap=3.0))), 3 * (biased / 3).tanh())
-    (gates, values), wide = biased.chunk(2, dim=1), rows_of(ops, 4 * noise(7, 3, 2100))
+    gates, values = biased.chunk(2, dim=1)
+    wide = rows_of(ops, 4 * noise(7, 3, 2100))
     for name, formula in FORMULAS.items():
         gated = ops.linear(x, ops.pack(weight, bias, Epilogue(name, gated=True)))
         assert_close(gated, formula(gates) * values)
@@ -72,7 +77,9 @@ def check_epilogues(ops, dtype):
 
 class AttentionCase:
     def __init__(self, ops, dtype, length=600, heads=SOME_HEADS, window=NO_WINDOW):
-        self.ops, self.heads, self.spec = ops, heads, AttentionSpec(0.17, window)
+        self.ops = ops
+        self.heads = heads
+        self.spec = AttentionSpec(0.17, window)
         self.qkv = rows_of(ops, noise(1, length, (heads.query + 2 * heads.kv) * heads.width))
         turns = noise(2, length, heads.width // 2)
         self.angles = torch.cat([turns.cos(), turns.sin()], dim=1).to(ops.device)
@@ -88,7 +95,8 @@ class AttentionCase:
         return self.ops.attend(qkv, self.cache, batch, self.spec)[: len(rows)]
 
     def expected(self):
-        heads, (cos, sin) = self.heads, exact(self.angles)[:, None].chunk(2, dim=2)
+        heads = self.heads
+        cos, sin = exact(self.angles)[:, None].chunk(2, dim=2)
 
         def turned(x, gain):
             x = x / (x.square().mean(2, keepdim=True) + self.norms.eps).sqrt() * exact(gain)

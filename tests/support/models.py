@@ -24,7 +24,8 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, PreTra
 from isotoken import LLM, SamplingParams
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
-CUT_LAYERS, CUT_VOCABULARY = 4, 8192
+CUT_LAYERS = 4
+CUT_VOCABULARY = 8192
 TINY_LENGTH = 1280  # more than two segments
 
 PROSE = (

@@ -14,7 +14,8 @@ import sys
 import threading
 from contextlib import suppress
 
-SIOCSIFFLAGS, IFF_UP = 0x8914, 1
+SIOCSIFFLAGS = 0x8914
+IFF_UP = 1
 
 
 def bring_up_loopback():

@@ -62,7 +62,8 @@ def everything_read(ops, seed, vocabulary, rows, dtype=torch.float32):
     """Readings of random rows, bad ones, a prompt's rows and guesses, as comparable text."""
     bench = Bench(ops, vocabulary, slots=rows, drawable=vocabulary - 7)
     logits, cases, masks = random_rows(seed, vocabulary, rows)
-    logits[1, 77], logits[2, vocabulary - 1] = float("nan"), float("inf")
+    logits[1, 77] = float("nan")
+    logits[2, vocabulary - 1] = float("inf")
     logits = logits.to(dtype)
     readings = bench.read(logits, cases, masks)
     settings, _, _ = cases[3]

@@ -14,7 +14,8 @@ import openai
 import psutil
 from prometheus_client.parser import text_string_to_metric_families
 
-COMPLETIONS, CHAT = "/v1/completions", "/v1/chat/completions"
+COMPLETIONS = "/v1/completions"
+CHAT = "/v1/chat/completions"
 ISOTOKEN = [sys.executable, "-m", "isotoken"]
 
 

@@ -136,7 +136,8 @@ def among(llm, requests, others, seed=0):
 
 
 def _record(llm, entries_of):
-    runner, entries = llm.engine.runner, []
+    runner = llm.engine.runner
+    entries = []
     launch = runner.launch
 
     def recording(step):

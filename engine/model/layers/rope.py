@@ -18,7 +18,8 @@ from ...checkpoint.config import invalid, is_positive, unsupported
 Floats = NDArray[np.float32]
 
 # π/2 in two parts. The first has so few bits that its multiples are exact.
-_QUARTER_TURN, _QUARTER_TURN_REST = 1.5707963267341256, 6.077100506506192e-11
+_QUARTER_TURN = 1.5707963267341256
+_QUARTER_TURN_REST = 6.077100506506192e-11
 _SLAB = 1024  # positions worked on at a time
 _DECIMAL = Context(prec=30)
 
@@ -80,7 +81,8 @@ class Rope:
         return replace(self, band=band, gain=_number(given, "attention_factor", usual))
 
     def _as_longrope(self, given: dict[str, Any]) -> Self:
-        divisors, pairs = [], self.width // 2
+        divisors = []
+        pairs = self.width // 2
         for name in "short_factor", "long_factor":
             values = given.get(name)
             if not (
@@ -117,18 +119,21 @@ class Rope:
 
         Queries and keys that are both stored in this order have the same scores.
         """
-        half, middle = self.width // 2, (self.width + head_width) // 2
+        half = self.width // 2
+        middle = (self.width + head_width) // 2
         parts = (0, half), (self.width, middle), (half, self.width), (middle, head_width)
         return [index for part in parts for index in range(*part)]
 
     def _frequencies(self, positions: int) -> Floats:
-        theta, is_long = self.theta, positions > self.trained
+        theta = self.theta
+        is_long = positions > self.trained
         if self.kind == "dynamic" and is_long:
             stretch = self.factor * positions / self.trained - (self.factor - 1)
             theta *= _power(stretch, self.width / (self.width - 2))
         exponents = np.arange(0, self.width, 2, dtype=np.float32) / np.float32(self.width)
         powers = np.array([_power(theta, x) for x in exponents.tolist()], np.float32)
-        plain, (low, high) = np.float32(1) / powers, self.band
+        plain = np.float32(1) / powers
+        low, high = self.band
         if self.kind == "longrope":
             return np.float32(1) / (np.array(self.divisors[is_long], np.float32) * powers)
         if self.kind == "llama3":
@@ -164,7 +169,9 @@ def _power(base: float, exponent: float) -> float:
 def _cos_and_sin(angles: Floats) -> tuple[NDArray[np.float64], NDArray[np.float64]]:
     quarters = np.rint(angles.astype(np.float64) / _QUARTER_TURN)
     r = angles - quarters * _QUARTER_TURN - quarters * _QUARTER_TURN_REST
-    cos, sin, square = np.ones_like(r), np.ones_like(r), r * r
+    cos = np.ones_like(r)
+    sin = np.ones_like(r)
+    square = r * r
     for n in range(12, 0, -2):  # Taylor's series by Horner's rule; |r| <= π/4
         cos, sin = 1 - square * cos / (n * (n - 1)), 1 - square * sin / (n * (n + 1))
     sin *= r

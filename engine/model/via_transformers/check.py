@@ -24,7 +24,8 @@ class Trial:
         self, model: TransformersModel, max_length: int, sizes: Sequence[int] | None
     ) -> None:
         """`sizes` are those that steps are padded to, if they are."""
-        self._model, self._sizes = model, sizes
+        self._model = model
+        self._sizes = sizes
         self._length = min(sum(_CHUNKS), max_length)
         self._tokens = np.random.default_rng(0).integers(model.spec.vocabulary, size=(2, BLOCK))
         self._format = BatchFormat(model.ops.tiling, 2, BLOCK)
@@ -32,7 +33,8 @@ class Trial:
         self._caches = [cache.layer(index) for index in range(model.depth)]
 
     def check(self, deterministic: bool) -> None:
-        name, alone = self._model.spec.config.model_type, self._step([(0, 0, self._length)])
+        name = self._model.spec.config.model_type
+        alone = self._step([(0, 0, self._length)])
         if not alone.isfinite().all():
             raise StartupError(f"this {name} model gives NaN or infinite logits on our kernels")
         for how, logits in self._disturbed():
@@ -49,7 +51,8 @@ class Trial:
 
     def can_be_captured(self) -> bool:
         """A CUDA graph cannot hold code that waits for the GPU."""
-        call, usual = self._call([(0, 0, 1)], self._pad(1)), torch.cuda.get_sync_debug_mode()
+        call = self._call([(0, 0, 1)], self._pad(1))
+        usual = torch.cuda.get_sync_debug_mode()
         with warnings.catch_warnings(action="ignore"):  # that the mode is a prototype
             torch.cuda.set_sync_debug_mode("error")
         try:
@@ -74,12 +77,14 @@ class Trial:
         return self._call(spans, size or self._pad(rows))()[:rows].float()
 
     def _call(self, spans: list[tuple[int, int, int]], size: int) -> Callable[[], Tensor]:
-        model, ops = self._model, self._model.ops
+        model = self._model
+        ops = self._model.ops
         texts, starts, stops = np.array(spans, np.int32).T
         tokens = np.concatenate([self._tokens[text, start:stop] for text, start, stop in spans])
         described = Spans(texts, starts, stops - starts, tokens.astype(np.int32), texts + 1)
         data = torch.from_numpy(self._format.pack(described, size).data).to(ops.device)
-        batch, read = self._format.view(data, size), self._pad(len(tokens))
+        batch = self._format.view(data, size)
+        read = self._pad(len(tokens))
 
         def call() -> Tensor:
             [hidden] = model.trunk(batch.tokens, batch, self._caches)

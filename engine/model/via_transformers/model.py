@@ -21,9 +21,12 @@ class TransformersModel:
     def __init__(
         self, spec: TransformersSpec, ops: Ops, weights: Weights, dtype: torch.dtype
     ) -> None:
-        self.spec, self.ops = spec, ops
-        self.depth, self.widths = len(spec.attention_specs), [spec.width]
-        self._weights, self._dtype = weights, dtype
+        self.spec = spec
+        self.ops = ops
+        self.depth = len(spec.attention_specs)
+        self.widths = [spec.width]
+        self._weights = weights
+        self._dtype = dtype
         self._outline = Outline(spec.config, ops.dtype)
         self.modules: list[Any] = list(self._outline.whole.modules())
         self._names = self._stored_names()
@@ -40,7 +43,8 @@ class TransformersModel:
         return [matrix for matrix in self._products.values() if matrix is not head]
 
     def trunk(self, tokens: Tensor, batch: Batch, caches: Sequence[Cache]) -> list[Tensor]:
-        ops, layers = self.ops, zip(caches, self.spec.attention_specs, strict=True)
+        ops = self.ops
+        layers = zip(caches, self.spec.attention_specs, strict=True)
 
         def attend(
             _: nn.Module, query: Tensor, key: Tensor, value: Tensor, *args: Any, **options: Any
@@ -87,7 +91,8 @@ class TransformersModel:
         return self._packed[name]
 
     def _load_other(self, module: Any, max_length: int) -> None:
-        ops, own = self.ops, [*module._parameters, *module._buffers]
+        ops = self.ops
+        own = [*module._parameters, *module._buffers]
         for name in own:
             if (module, name) in self._names:
                 _assign(module, name, self._read(module, name).to("cpu", torch.float32, copy=True))
@@ -116,7 +121,8 @@ class TransformersModel:
         tensors = model.state_dict(keep_vars=True)
         marks = {name: tensor.detach() for name, tensor in tensors.items()}
         stored = {id(mark): name for name, mark in revert_weight_conversion(model, marks).items()}
-        names, firsts = {}, dict[int, str]()
+        names = {}
+        firsts = dict[int, str]()
         for path, tensor in tensors.items():
             if (name := stored.get(id(marks[path]))) is None:
                 raise unsupported(f"a checkpoint that is rearranged as it loads ({path})")

@@ -46,7 +46,8 @@ class Outline:
         """The body's output. All rows go through it as one text, and only attention joins them."""
         self._attend = attend
         try:
-            ids, at = tokens.long()[None], positions.long()[None]
+            ids = tokens.long()[None]
+            at = positions.long()[None]
             return type(self.body).forward(
                 self.body, input_ids=ids, position_ids=at, use_cache=False
             )

@@ -98,7 +98,8 @@ def _zero(model: nn.Module) -> None:
 def _mask(*, mask_function: Callable[..., Tensor], config: Any, **options: Any) -> _Mask:
     """transformers describes a mask as a function. It must be causal, within a window or not."""
     window = min(options.get("local_size") or NO_WINDOW, NO_WINDOW)
-    keys, zero = torch.arange(min(config.max_position_embeddings, 2**20)), torch.tensor(0)
+    keys = torch.arange(min(config.max_position_embeddings, 2**20))
+    zero = torch.tensor(0)
     for query in keys[[0, len(keys) // 3, -2, -1]]:
         wanted = (keys <= query) & (keys > query - window)
         if not torch.equal(mask_function(zero, zero, query, keys), wanted):

@@ -51,7 +51,8 @@ def as_activation(module: nn.Module) -> Activation | None:
 
 def as_norm(module: Any, ops: Ops) -> Norm | None:
     """The module's parameters must be loaded, in fp32 on the host."""
-    gain, bias = getattr(module, "weight", None), getattr(module, "bias", None)
+    gain = getattr(module, "weight", None)
+    bias = getattr(module, "bias", None)
     shape: Any = getattr(module, "normalized_shape", ()) if gain is None else gain.shape
     if "Norm" not in type(module).__name__ or len(shape) != 1:
         return None
@@ -85,7 +86,8 @@ def swap_rope(module: Any, length: int) -> None:
 
     That also fixes the factors of LongRoPE and dynamic RoPE, which follow the last position.
     """
-    own, tables = copy.copy(module), dict[str, list[Tensor]]()
+    own = copy.copy(module)
+    tables = dict[str, list[Tensor]]()
     own._buffers = dict(module._buffers)  # these stay on the host
 
     def forward(x: Tensor, position_ids: Tensor, *args: Any, **options: Any) -> list[Tensor]:
