@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from importlib.metadata import version
 from pathlib import Path
 
-from ..kernels.ops import NUMERICS_VERSION, Mode, gpu_libraries, host_libraries
+from ..kernels.ops import Arithmetic, Mode, gpu_libraries, host_libraries
 from .model.model import Model
 from .model.via_transformers.model import TransformersModel
 
@@ -21,14 +21,14 @@ class Provenance:
     commit: str | None  # of a model on the Hub
 
 
-def arithmetic_of(model: Model) -> str:
+def arithmetic_of(model: Model) -> Arithmetic:
     """On the transformers route, torch's own operations run between our kernels."""
     if not isinstance(model, TransformersModel):
         return model.ops.arithmetic
     gpu = gpu_libraries(model.ops.device) if model.ops.device.type == "cuda" else "no GPU"
-    return (
-        f"{model.ops.arithmetic}, {host_libraries()}, {gpu}, transformers {version('transformers')}"
-    )
+    ours = model.ops.arithmetic
+    theirs = f"{host_libraries()}, {gpu}, transformers {version('transformers')}"
+    return Arithmetic(ours.name, f"{ours.libraries}, {theirs}" if ours.libraries else theirs)
 
 
 def fingerprint(
@@ -39,11 +39,11 @@ def fingerprint(
     eos_ids: Collection[int],
     dtype: str,
     max_model_len: int,
-    arithmetic: str,
+    arithmetic: Arithmetic,
 ) -> str:
     parts = {
-        "numerics": NUMERICS_VERSION,
-        "arithmetic": arithmetic,
+        "numerics": arithmetic.version,
+        "arithmetic": str(arithmetic),
         "weights": weights_digest,
         "files": {p.name: hashlib.sha256(p.read_bytes()).hexdigest() for p in files},
         "chat_template": chat_template,

@@ -1,9 +1,7 @@
 """The numbers that define the arithmetic, shared by the CPU and GPU kernels.
 
-Changing any of them changes replies, so it must raise `NUMERICS_VERSION`.
+Changing any of them changes replies, so it must raise the versions in `arithmetics.py`.
 """
-
-NUMERICS_VERSION = 3
 
 BLOCK = 64  # tokens in a cache block; attention walks keys a block at a time
 SEGMENT = 512  # keys that share one softmax state before states are merged

@@ -12,9 +12,10 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
+from .arithmetics import NUMERICS_VERSIONS, PORTABLE, Arithmetic
 from .batch import NO_SLOT, PENDING, SCRATCH_BLOCK, Batch, BatchFormat, Ints, Packed, Spans, Tiling
 from .capture import capture_graph
-from .constants import BLOCK, NUMERICS_VERSION
+from .constants import BLOCK
 from .cpu.threads import start_threads
 from .errors import StartupError
 from .folders import cache_folder
@@ -44,11 +45,13 @@ __all__ = [
     "NO_SLOT",
     "NO_TOKEN",
     "NO_WINDOW",
-    "NUMERICS_VERSION",
+    "NUMERICS_VERSIONS",
     "PENDING",
     "PLAIN",
+    "PORTABLE",
     "SCRATCH_BLOCK",
     "Activation",
+    "Arithmetic",
     "AttentionSpec",
     "Batch",
     "BatchFormat",
@@ -85,8 +88,7 @@ class Ops(Protocol):
     tiling: Tiling
 
     @property
-    def arithmetic(self) -> str:
-        """Names everything about this backend that can change a bit."""
+    def arithmetic(self) -> Arithmetic: ...
 
     @property
     def cache_bytes(self) -> int:

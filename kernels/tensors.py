@@ -61,7 +61,7 @@ class Matrix:
     @property
     def kind(self) -> Hashable:
         """Matrices of one kind can use the same kernels."""
-        return self.outputs, self.inputs, self.bias is None, self.epilogue
+        return self.outputs, self.inputs, self.data.dtype, self.bias is None, self.epilogue
 
     @property
     def is_plain(self) -> bool:

@@ -8,7 +8,7 @@ from itertools import compress
 
 import torch
 
-from ...kernels.ops import Mode, StartupError, open_ops
+from ...kernels.ops import PORTABLE, Mode, StartupError, open_ops
 from ..checkpoint.config import one_line
 from ..checkpoint.weights import Weights
 from ..config import EngineConfig
@@ -114,7 +114,7 @@ class Assembly:
             max_model_len=self.capacity.length,
             arithmetic=arithmetic,
         )
-        mode = "portable" if arithmetic == "portable" else _mode(self._config)
+        mode = "portable" if arithmetic == PORTABLE else _mode(self._config)
         return Provenance(identity, mode, files.commit)
 
     def _allocate(self, runners: list[Runner], group: Group | None) -> int:

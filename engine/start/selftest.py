@@ -17,7 +17,7 @@ from ...sampler.sampler import Sampler, Vocabulary
 from ..checkpoint.dummy import DummyWeights
 from ..model.layers.rope import Rope
 
-# Changing any of these changes replies, so it must raise `NUMERICS_VERSION`.
+# Changing any of these changes replies, so it must raise the numerics version.
 KNOWN = {
     "norm": "5b4c0c203343",
     "product": "1ba1e734ab94",

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ..arithmetics import PORTABLE, Arithmetic
 from ..batch import Batch, Tiling
 from ..constants import BLOCK
 from ..platforms import host_libraries
@@ -60,8 +61,8 @@ class CpuOps:
         self.activate()
 
     @property
-    def arithmetic(self) -> str:
-        return "portable" if self._deterministic else f"unchecked, {host_libraries()}"
+    def arithmetic(self) -> Arithmetic:
+        return PORTABLE if self._deterministic else Arithmetic("unchecked", host_libraries())
 
     @property
     def cache_bytes(self) -> int:

@@ -51,6 +51,6 @@ def _cached(function: Function, parallel: bool) -> Function:
 @cache
 def _folder() -> str:
     here = Path(__file__).parent
-    sources = sorted([*here.glob("*.py"), *here.parent.glob("*.py")])
+    sources = sorted([*here.rglob("*.py"), *here.parent.glob("*.py")])
     digest = hashlib.sha256(b"".join(source.read_bytes() for source in sources))
     return str(cache_folder() / "numba" / digest.hexdigest()[:16])

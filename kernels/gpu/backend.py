@@ -12,6 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ..arithmetics import PORTABLE, Arithmetic
 from ..batch import Batch
 from ..constants import BLOCK
 from ..platforms import gpu_libraries
@@ -53,11 +54,11 @@ class GpuOps:
         self.tiling = self._attention.tiling
 
     @property
-    def arithmetic(self) -> str:
+    def arithmetic(self) -> Arithmetic:
         if self._deterministic and self.dtype == torch.float32:
-            return "portable"
+            return PORTABLE
         kind = "tensor cores" if self._deterministic else "unchecked"
-        return f"{kind}, {gpu_libraries(self.device)}"
+        return Arithmetic(kind, gpu_libraries(self.device))
 
     @property
     def cache_bytes(self) -> int:

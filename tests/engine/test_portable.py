@@ -1,6 +1,6 @@
 """Portable arithmetic gives these very bits on every CPU and GPU.
 
-If a digest changes, replies have changed: raise NUMERICS_VERSION, and record the new ones.
+If a digest changes, replies have changed, and the portable bits are frozen.
 """
 
 import hashlib
@@ -14,7 +14,7 @@ from traffic import among, plain_probes, probes
 
 from isotoken import LLM, SamplingParams, StartupError
 from isotoken.engine.start import selftest
-from isotoken.kernels.ops import NUMERICS_VERSION
+from isotoken.kernels.ops import PORTABLE
 
 DIGESTS = {
     3: {
@@ -46,14 +46,14 @@ def test_each_family_gives_the_known_bits(tmp_path, family, device):
     folder = models.write_everywhere_alike(tmp_path, family)
     prompts = [models.random_tokens(seed, 1 + 30 * seed) for seed in range(16)]
     with LLM(folder, device=device, portable=True, spec_method="ngram", **CAPACITY) as llm:
-        assert digest(llm, probes(), prompts) == DIGESTS[NUMERICS_VERSION][family]
+        assert digest(llm, probes(), prompts) == DIGESTS[PORTABLE.version][family]
 
 
 def test_trained_weights_give_the_known_bits(cut_smollm2, device):
     prose = json.loads((cut_smollm2 / "prose.json").read_text())
     prompts = [prose[start : 3 * start + 1] for start in range(16)]
     with LLM(cut_smollm2, device=device, portable=True, **CAPACITY) as llm:
-        assert digest(llm, plain_probes(), prompts) == DIGESTS[NUMERICS_VERSION]["SmolLM2"]
+        assert digest(llm, plain_probes(), prompts) == DIGESTS[PORTABLE.version]["SmolLM2"]
 
 
 @pytest.mark.gpu
