@@ -16,6 +16,7 @@ class Options(BaseModel):
 
     IGNORED: ClassVar[frozenset[str]] = frozenset()  # accepted, since they cannot change a reply
     NEUTRAL: ClassVar[Mapping[str, Sequence[Any]]] = {}  # what we lack, and its harmless values
+    REPLACED: ClassVar[Mapping[str, str]] = {}  # old names, and what to send in their place
 
     @model_validator(mode="before")
     @classmethod
@@ -26,6 +27,8 @@ class Options(BaseModel):
         for name, value in fields.items():
             if value is None or name in cls.IGNORED or value in cls.NEUTRAL.get(name, ()):
                 continue
+            if name in cls.REPLACED:
+                raise RequestError(name, f"is not supported; use {cls.REPLACED[name]}")
             if name in cls.NEUTRAL:
                 raise RequestError(name, "is not supported")
             given[name] = plain(value)
@@ -46,13 +49,15 @@ def first_problem(errors: Sequence[Mapping[str, Any]]) -> RequestError:
     # Parts in brackets are the tags of unions and pydantic's own marks, not the user's names.
     path = [*error["loc"][:1], *(p for p in error["loc"][1:] if not str(p).startswith(("(", "[")))]
     cause = error.get("ctx", {}).get("error")
+    code = None
     if isinstance(cause, RequestError):
         path = [*path, cause.param]
-        problem = cause.args[1]
+        problem = cause.problem
+        code = cause.code
     elif error["type"] == "extra_forbidden":
         problem = "is not a known field"
     else:
         problem = str(cause or error["msg"])
     field, *inner = path or ["body"]
     place = "".join(f"[{part}]" if isinstance(part, int) else f".{part}" for part in inner)
-    return RequestError(str(field), f"at {field}{place}: {problem}" if inner else problem)
+    return RequestError(str(field), f"at {field}{place}: {problem}" if inner else problem, code)

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, fields
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import BeforeValidator, Field, field_validator, model_validator
 
@@ -99,6 +99,16 @@ class SamplingParams(Options):
     None means absent. A scalar field also takes one value for each prompt, as a list, a NumPy
     array or a torch tensor, unless it counts choices or beams.
     """
+
+    REPLACED: ClassVar = {
+        "guided_json": 'structured_outputs: {"json": ...}',
+        "guided_regex": 'structured_outputs: {"regex": ...}',
+        "guided_choice": 'structured_outputs: {"choice": ...}',
+        "guided_grammar": 'structured_outputs: {"grammar": ...}',
+        "guided_decoding": "structured_outputs",
+        "guided_decoding_backend": "structured_outputs, which has one backend",
+        "guided_whitespace_pattern": "structured_outputs, which has no whitespace pattern",
+    }
 
     n: Choices = 1
     best_of: Choices | None = None

@@ -1,5 +1,6 @@
 """`SamplingParams` refuses bad values by name, and takes one value for each prompt."""
 
+import pickle
 from dataclasses import fields
 
 import numpy as np
@@ -107,3 +108,17 @@ def test_nearby_seeds_share_no_choice():
     assert len(set(seeds)) == len(seeds)
     assert max(seeds) < 2**53
     assert choice_seed(BIG_SEED, 0) == BIG_SEED
+
+
+@pytest.mark.parametrize("name", ["guided_json", "guided_regex", "guided_choice", "guided_grammar"])
+def test_an_old_name_for_structured_output_points_to_the_new(name):
+    form = name.removeprefix("guided_")
+    with pytest.raises(RequestError, match=f'^{name}: .*use structured_outputs: ."{form}"'):
+        SamplingParams.checked(**{name: "x"})
+    assert SamplingParams.checked(**{name: None}) == SamplingParams()
+
+
+def test_an_error_keeps_its_code_across_processes():
+    error = pickle.loads(pickle.dumps(RequestError("prompt", "is long", "context_length_exceeded")))
+    assert (str(error), error.param) == ("prompt: is long", "prompt")
+    assert error.code == "context_length_exceeded"
