@@ -73,6 +73,10 @@ def serve(
         str | None,
         _flag("RECORD", "Server", "Append each request and its reply, for verify.", metavar="FILE"),
     ] = None,
+    seed: Annotated[
+        int | None,
+        _flag("SEED", "Server", "For requests that bring none.", min=-(2**63), max=2**64 - 1),
+    ] = None,
     device: _Device = _ENGINE.device,
     dtype: Annotated[
         str, _flag("DTYPE", "Model", "auto (the checkpoint's), bfloat16, float16 or float32.")

@@ -12,3 +12,4 @@ class ServerConfig:
     max_queued_requests: int = 8192
     drain_seconds: float = 30.0
     record: str | None = None
+    seed: int | None = None  # for a request that has none in its body or its X-Seed header
