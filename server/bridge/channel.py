@@ -27,6 +27,9 @@ class Delivered:
     """The server has passed on the updates of one more report."""
 
 
+Command = Submit | Abort | Delivered
+
+
 @dataclass(frozen=True)
 class Report:
     """One step's news."""

@@ -8,7 +8,7 @@ import socket
 import sys
 import threading
 from queue import SimpleQueue
-from typing import Any, NoReturn
+from typing import Any, NoReturn, assert_never
 
 from ...engine.engine import Engine
 from ...engine.ranks.group import RankLost
@@ -44,21 +44,24 @@ def main(descriptor: int) -> None:
         _give_up(str(error))
 
 
-def _serve(engine: Engine, connection: socket.socket, inbox: SimpleQueue[Any]) -> None:
+def _serve(engine: Engine, connection: socket.socket, inbox: SimpleQueue[channel.Command]) -> None:
     """While the server is behind, streams get fewer and longer chunks, and nothing slows down."""
     undelivered = 0
     while True:
         commands = [] if engine.busy else [inbox.get()]
         commands += [inbox.get() for _ in range(inbox.qsize())]
         for command in commands:
-            if isinstance(command, channel.Submit):
-                for request in command.requests:
-                    engine.add(request)
-            elif isinstance(command, channel.Abort):
-                for request_id in command.request_ids:
-                    engine.abort(request_id)
-            else:
-                undelivered -= 1
+            match command:
+                case channel.Submit(requests):
+                    for request in requests:
+                        engine.add(request)
+                case channel.Abort(request_ids):
+                    for request_id in request_ids:
+                        engine.abort(request_id)
+                case channel.Delivered():
+                    undelivered -= 1
+                case _:
+                    assert_never(command)
         updates = engine.step(hold=undelivered >= _UNDELIVERED)
         undelivered += bool(updates)
         connection.sendall(channel.frame(channel.Report(updates, engine.milestones, engine.stats)))
