@@ -2,6 +2,7 @@
 
 import time
 import uuid
+from collections.abc import Collection
 from dataclasses import dataclass, field
 from typing import Annotated
 
@@ -25,6 +26,8 @@ class Service:
     metrics: Metrics
     started: int = field(default_factory=lambda: int(time.time()))
     recorder: Recorder | None = None
+    seed: int | None = None  # for requests that bring none
+    earlier_fingerprints: Collection[str] = ()  # what earlier releases called these very bits
 
     def envelope(self, id_prefix: str, object_name: str) -> Envelope:
         return Envelope(
@@ -42,7 +45,7 @@ class Service:
 
     def check_address(self, body: Addressed) -> None:
         self.check_name(body.model or self.name)
-        if body.system_fingerprint not in (None, self.fingerprint):
+        if body.system_fingerprint not in (None, self.fingerprint, *self.earlier_fingerprints):
             message = (
                 f"system_fingerprint: this server's is {self.fingerprint}, so replies may differ"
             )
