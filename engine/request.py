@@ -4,6 +4,7 @@ from dataclasses import dataclass, field, replace
 from typing import Literal, Self
 
 from ..sampler.params import Sampling
+from .grammar.stages import Stage
 
 FinishReason = Literal["stop", "length"]
 Method = Literal[
@@ -34,6 +35,8 @@ class Request:
     stream: bool = False  # report as tokens come, and not only at the end
     select: SelectChoices | None = None  # select among these, and generate nothing
     claims: list[list[int]] | None = None  # what each candidate is said to draw; see `Replay`
+    stages: tuple[Stage, ...] = ()  # if there are any, they take the place of `sampling.grammar`
+    call: int | None = None  # equal for requests that came together, which share their turns
 
     @property
     def sequences(self) -> int:
@@ -53,6 +56,7 @@ class Completion:
     text_offsets: list[int]  # where each token starts in the choice's own text
     seed: int | None
     finish_reason: FinishReason | None
+    stop_string: str | None = None  # the one of `stop` that ended it, given with the finish reason
 
     def after(self, text: str) -> Self:
         """The same, with `text` before its own."""

@@ -71,6 +71,8 @@ class Sampling:
     length_penalty: float
     early_stopping: EarlyStopping
     grammar: Grammar | None
+    thinking_token_budget: int | None = None
+    end_token_ids: tuple[int, ...] = ()  # count as EOS for this prompt, as a chat's turn end does
 
     @property
     def candidates(self) -> int:
@@ -152,6 +154,7 @@ class SamplingParams(Options):
 
     structured_outputs: StructuredOutputs | None = None
     response_format: ResponseFormat | None = None
+    thinking_token_budget: PerPrompt[Count] | None = None
 
     @field_validator("logit_bias", mode="before")
     @classmethod
@@ -215,7 +218,8 @@ class SamplingParams(Options):
 
     def per_prompt(self, prompts: int) -> list[Sampling]:
         """Each prompt's own settings. Every call draws new seeds for prompts that have none."""
-        columns = {field.name: self._column(field.name, prompts) for field in fields(Sampling)}
+        names = [field.name for field in fields(Sampling) if field.name != "end_token_ids"]
+        columns = {name: self._column(name, prompts) for name in names}
         columns["seed"] = [resolve_seed(seed) for seed in columns["seed"]]
         columns["beam_width"] = [self.width] * prompts
         return [Sampling(*row) for row in zip(*columns.values(), strict=True)]
