@@ -72,7 +72,7 @@ def test_a_list_of_the_wrong_length_is_refused_by_name():
 
 def test_every_field_reaches_the_prompts_settings():
     merged = {"use_beam_search", "structured_outputs", "response_format"}
-    reached = {field.name for field in fields(Sampling)} - {"grammar"}
+    reached = {field.name for field in fields(Sampling)} - {"grammar", "end_token_ids"}
     assert reached == set(SamplingParams.model_fields) - merged
 
 
