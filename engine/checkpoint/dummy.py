@@ -5,6 +5,7 @@ They are made by integer arithmetic and one multiplication, so every device gets
 
 import hashlib
 import math
+from collections.abc import Collection
 
 import torch
 from torch import Tensor
@@ -19,7 +20,10 @@ class DummyWeights:
 
     def __init__(self, dtype: torch.dtype) -> None:
         self.dtype = dtype
-        self.unused = list[str]()
+        self.used = self.unused = list[str]()
+
+    def digest_of(self, names: Collection[str]) -> str:
+        return f"{self.digest}, {self.dtype}"
 
     def is_own(self, name: str, tied_to: str) -> bool:
         return False

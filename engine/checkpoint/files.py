@@ -20,7 +20,7 @@ from .config import one_line
 
 _log = logging.getLogger(__name__)
 
-# With the weights, these decide a reply, so the fingerprint covers them.
+# With the weights, these decide a reply.
 _DEFINING = (
     "config.json",
     "tokenizer.json",
@@ -98,12 +98,6 @@ class ModelFiles:
         if not isinstance(contents, dict):
             raise StartupError(f"{path} does not hold a JSON object")
         return contents
-
-    def defining(self) -> list[Path]:
-        """The small files that decide a reply. Spare ones do not count: a cache may lack them."""
-        spare = _SPARE if (self.folder / "tokenizer.json").is_file() else ()
-        paths = (self.folder / name for name in _DEFINING if name not in spare)
-        return [path for path in paths if path.is_file()]
 
     def weight_files(self) -> list[Path]:
         """As in transformers, a single file wins over an index, which may be left from before."""

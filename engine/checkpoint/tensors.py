@@ -7,6 +7,7 @@ import math
 import os
 import re
 import tempfile
+from collections.abc import Collection
 from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property
 from pathlib import Path
@@ -28,7 +29,8 @@ class Checkpoint:
         self._files = files
         self._homes: dict[str, Path] = {}
         self._twins: dict[str, str] = {}  # tensors that the config ties, as `is_own` learns them
-        self._used: set[str] = set()
+        self._read_names: set[str] = set()
+        self.used: set[str] = set()
         for file in files:
             for name in _names(file):
                 home = self._homes.setdefault(name, file)
@@ -52,7 +54,13 @@ class Checkpoint:
 
     @property
     def unused(self) -> list[str]:
-        return sorted(name for name in self._homes.keys() - self._used if not _SPARE.search(name))
+        return sorted(
+            name for name in self._homes.keys() - self._read_names if not _SPARE.search(name)
+        )
+
+    def digest_of(self, names: Collection[str]) -> str:
+        digests = {name: self._digests[self._stored_name(name)] for name in names}
+        return hashlib.sha256(json.dumps(digests, sort_keys=True).encode()).hexdigest()
 
     def is_own(self, name: str, tied_to: str) -> bool:
         if not self._find(name):
@@ -61,6 +69,7 @@ class Checkpoint:
         return not torch.equal(self._read(name), self._read(tied_to))
 
     def tensor(self, name: str, shape: tuple[int, ...], device: torch.device) -> Tensor:
+        self.used.add(name)
         tensor = self._read(name)
         if tensor.shape != shape:
             raise StartupError(
@@ -74,10 +83,14 @@ class Checkpoint:
         spellings = name, inner, f"language_model.{name}", f"model.language_model.{inner}"
         return next((spelling for spelling in spellings if spelling in self._homes), None)
 
-    def _read(self, name: str) -> Tensor:
+    def _stored_name(self, name: str) -> str:
         if (stored := self._find(name) or self._find(self._twins.get(name, name))) is None:
             raise StartupError(f"the checkpoint has no tensor {name}")
-        self._used.add(stored)
+        return stored
+
+    def _read(self, name: str) -> Tensor:
+        stored = self._stored_name(name)
+        self._read_names.add(stored)
         tensor = _mapped(self._homes[stored], stored)
         if tensor.dtype not in _DTYPES.values():
             raise StartupError(f"{name} is {tensor.dtype}; only bf16, fp16 and fp32 are supported")

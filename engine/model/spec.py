@@ -59,3 +59,53 @@ class ModelSpec:
         """The most that `max_model_len` may be. Some RoPE scalings reach past `max_positions`."""
         reaches = [layer.rope.reach if layer.rope else 0 for layer in self.layers]
         return max(self.max_positions, min(reaches))
+
+    def describe(self) -> dict[str, object]:
+        """For the fingerprint, so the keys are fixed."""
+        names = self.names
+        return {
+            "layers": list(map(self._describe_layer, self.layers)),
+            "width": self.width,
+            "vocabulary": self.vocabulary,
+            "tied_embeddings": self.tied_embeddings,
+            "norm": {"eps": self.norm_eps, "centred": self.layer_norms, "offset": self.gain_offset},
+            "transposed": self.transposed,
+            "embedding_scale": self.embedding_scale,
+            "logit_cap": self.logit_cap,
+            "names": {
+                "body": names.body,
+                "embedding": names.embedding,
+                "positions": names.positions,
+                "final_norm": names.final_norm,
+                "layers": names.layers,
+            },
+        }
+
+    def _describe_layer(self, layer: LayerSpec) -> dict[str, object]:
+        names = self.names
+        mixer = {
+            "kind": "attention",
+            "heads": [self.heads.query, self.heads.kv, self.heads.width],
+            "cap": self.heads.cap,
+            "scale": layer.attention.scale,
+            "window": layer.attention.window,
+            "rope": layer.rope.describe() if layer.rope else None,
+            "qkv_bias": self.qkv_bias,
+            "out_bias": self.attention_out_bias,
+            "names": {"qkv": names.qkv, "head_norms": names.head_norms, "out": names.attention_out},
+        }
+        feed_forward = {
+            "kind": "mlp",
+            "width": self.mlp_width,
+            "activation": self.activation,
+            "gated": self.gated,
+            "bias": self.mlp_bias,
+            "names": {"up": names.mlp_in, "down": names.mlp_out},
+        }
+        norms = {
+            "before_mixer": names.attention_norm,
+            "after_mixer": names.after_attention,
+            "before_feed_forward": names.mlp_norm,
+            "after_feed_forward": names.after_mlp,
+        }
+        return {"mixer": mixer, "feed_forward": feed_forward, "norms": norms}

@@ -3,16 +3,16 @@
 import hashlib
 import logging
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import compress
 
 import torch
 
-from ...kernels.ops import PORTABLE, Mode, StartupError, open_ops
+from ...kernels.ops import Mode, StartupError, open_ops
 from ..checkpoint.config import one_line
 from ..checkpoint.weights import Weights
 from ..config import EngineConfig
-from ..fingerprint import Provenance, arithmetic_of, fingerprint
+from ..fingerprint import Provenance, fingerprint
 from ..model.loader import Loader
 from ..model.model import Model
 from ..model.shard import Shard, check_ranks
@@ -28,6 +28,7 @@ from ..schedule.padding import Ladder
 from ..text.template import ChatTemplate
 from . import memory, selftest
 from .devices import device_of, threads_of
+from .provenance import provenance_of
 from .stored import DTYPES, StoredModel
 
 _log = logging.getLogger(__name__)
@@ -83,7 +84,16 @@ class Assembly:
         shard = Shard(place.rank, place.ranks, group.gather) if group else Shard()
         served, *drafts = self._sources
         models = [self._load(served, shard), *(self._load(draft, Shard()) for draft in drafts)]
-        provenance = self._provenance(models[0], served)
+        provenance = provenance_of(
+            models[0],
+            self.served,
+            served.weights,
+            self.template,
+            served.dtype,
+            self.capacity.length,
+            _mode(config),
+        )
+        provenance = replace(provenance, fingerprint=fingerprint(parts=provenance.parts))
         if provenance.mode == "portable":
             selftest.run(self.device, threads_of(config, place))
         if group:
@@ -101,21 +111,6 @@ class Assembly:
         if group:
             group.everyone(0)  # start-up is over only when it is for all
         return Assembled(runners, blocks, provenance)
-
-    def _provenance(self, model: Model, source: _Source) -> Provenance:
-        files = self.served.files
-        arithmetic = arithmetic_of(model)
-        identity = fingerprint(
-            files=files.defining(),
-            weights_digest=source.weights.digest,
-            chat_template=self.template.source if self.template else None,
-            eos_ids=self.vocabulary.eos_ids,
-            dtype=str(source.dtype),
-            max_model_len=self.capacity.length,
-            arithmetic=arithmetic,
-        )
-        mode = "portable" if arithmetic == PORTABLE else _mode(self._config)
-        return Provenance(identity, mode, files.commit)
 
     def _allocate(self, runners: list[Runner], group: Group | None) -> int:
         """Every cache, on every rank, gets the same number of blocks."""

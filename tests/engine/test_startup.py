@@ -1,7 +1,6 @@
-"""Loading, what is refused at start-up, and the fingerprint."""
+"""Loading, and what is refused at start-up."""
 
 import json
-import os
 import shutil
 
 import families
@@ -36,47 +35,6 @@ def refusal(model, **options):
         LLM(model, **{"device": "cpu"} | options)
     assert "\n" not in str(error.value)
     return str(error.value)
-
-
-def test_the_fingerprint_ignores_paths_shards_and_capacity(tiny_llama, folder, tmp_path):
-    sharded = models.write_tiny(tmp_path / "sharded", "llama", shard="100KB")
-    assert len(list(sharded.glob("*.safetensors"))) > 1
-    (folder / "merges.txt").write_text("")  # spare, beside a tokenizer.json
-    capacity = {
-        "max_num_seqs": 3,
-        "kv_cache_tokens": 2000,
-        "threads": 1,
-        "portable": True,
-        "enforce_eager": True,
-    }
-    same = [fingerprint(folder, dtype="bfloat16"), fingerprint(sharded, **capacity)]
-    assert same == [fingerprint(tiny_llama)] * 2
-
-
-def test_the_fingerprint_changes_with_whatever_can_change_a_reply(folder):
-    seen = [
-        fingerprint(folder),
-        fingerprint(folder, dtype="float16"),
-        fingerprint(folder, max_model_len=1000),
-        fingerprint(folder, deterministic=False),
-        fingerprint(folder, load_format="dummy"),
-        fingerprint(folder, chat_template="{{ messages[0].content }}"),
-    ]
-    for name, changes in [
-        ("config.json", {"rms_norm_eps": 1e-3}),
-        ("generation_config.json", {"eos_token_id": [2, 3]}),
-        ("tokenizer_config.json", {"chat_template": "{{ messages[-1].content }}"}),
-    ]:
-        edit(folder / name, **changes)
-        seen.append(fingerprint(folder))
-    file = folder / "model.safetensors"
-    data = bytearray(file.read_bytes())
-    before = file.stat()
-    data[-2] ^= 1  # one bit of one weight, with the file's size and date unchanged
-    file.write_bytes(data)
-    os.utime(file, ns=(before.st_atime_ns, before.st_mtime_ns))
-    seen.append(fingerprint(folder))
-    assert len(set(seen)) == len(seen)
 
 
 @pytest.mark.parametrize(

@@ -123,13 +123,57 @@ def write_random(folder, model, dtype=torch.bfloat16, shard="1GB"):
 def write_everywhere_alike(folder, family):
     """Like `write_tiny`, but with weights that no library's version can change."""
     weights = load_file(file := write_tiny(folder, family) / "model.safetensors")
-    for name, weight in weights.items():
-        steps = np.random.RandomState(zlib.crc32(name.encode())).randint(-99, 100, weight.shape)
-        is_gain = weight.dim() == 1 and "bias" not in name and "gemma" not in family
-        weights[name] = torch.from_numpy(steps / 256 + is_gain).bfloat16()
-    save_file(weights, folder / "exact")
+    save_file(
+        {name: _exact(name, like, family) for name, like in weights.items()}, folder / "exact"
+    )
     (folder / "exact").replace(file)
     return folder
+
+
+def write_by_hand(folder):
+    """A Llama with a tokenizer and a template, whose every byte is the same with any library."""
+    config = {
+        "model_type": "llama",
+        "hidden_size": 32,
+        "intermediate_size": 48,
+        "num_hidden_layers": 1,
+        "num_attention_heads": 2,
+        "vocab_size": 32,
+        "max_position_embeddings": 128,
+        "eos_token_id": 1,
+    }
+    names = ["<s>", "</s>", "Ġ", *string.ascii_lowercase, "Ġt", "he", "Ġthe"]
+    byte_level = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": True}
+    tokenizer = {
+        "added_tokens": [],
+        "pre_tokenizer": byte_level,
+        "decoder": byte_level,
+        "model": {
+            "type": "BPE",
+            "vocab": {name: id_ for id_, name in enumerate(names)},
+            "merges": ["Ġ t", "h e", "Ġt he"],
+        },
+    }
+    settings = {
+        "tokenizer_class": "PreTrainedTokenizerFast",
+        "bos_token": "<s>",
+        "eos_token": "</s>",
+        "chat_template": "{{ bos_token }}{% for m in messages %}{{ m.content }}</s>{% endfor %}",
+    }
+    files = {"config": config, "tokenizer": tokenizer, "tokenizer_config": settings}
+    for name, contents in files.items():
+        (folder / f"{name}.json").write_text(json.dumps(contents))
+    with torch.device("meta"):
+        shapes = AutoModelForCausalLM.from_config(AutoConfig.for_model(**config)).state_dict()
+    weights = {name: _exact(name, like, "llama") for name, like in shapes.items()}
+    save_file(weights, folder / "model.safetensors")
+    return folder
+
+
+def _exact(name, like, family):
+    steps = np.random.RandomState(zlib.crc32(name.encode())).randint(-99, 100, like.shape)
+    is_gain = like.dim() == 1 and "bias" not in name and "gemma" not in family
+    return torch.from_numpy(steps / 256 + is_gain).bfloat16()
 
 
 def write_cut_smollm2(folder):

@@ -100,6 +100,19 @@ class Rope:
         """How many positions the scaling is made for, where a config may give fewer."""
         return int(self.trained * self.factor) if self.kind in ("yarn", "dynamic") else 0
 
+    def describe(self) -> dict[str, object]:
+        """For the fingerprint, so the keys are fixed."""
+        return {
+            "theta": self.theta,
+            "width": self.width,
+            "kind": self.kind,
+            "factor": self.factor,
+            "trained": self.trained,
+            "band": self.band,
+            "divisors": self.divisors,
+            "gain": self.gain,
+        }
+
     def table(self, head_width: int, positions: int) -> Floats:
         """[positions, head width]: each pair's cosine, and then its sine.
 
