@@ -4,9 +4,9 @@ from dataclasses import dataclass, field, replace
 from typing import Literal, Self
 
 from ..sampler.params import Sampling
-from .grammar.stages import Stage
+from .grammar.stages import Stages
 
-FinishReason = Literal["stop", "length"]
+FinishReason = Literal["stop", "length", "tool_calls"]
 Method = Literal[
     "token_length_normalized",
     "sum",
@@ -35,13 +35,20 @@ class Request:
     stream: bool = False  # report as tokens come, and not only at the end
     select: SelectChoices | None = None  # select among these, and generate nothing
     claims: list[list[int]] | None = None  # what each candidate is said to draw; see `Replay`
-    stages: tuple[Stage, ...] = ()  # if there are any, they take the place of `sampling.grammar`
+    stages: Stages | None = None  # these take the place of `sampling.grammar`
     call: int | None = None  # equal for requests that came together, which share their turns
 
     @property
     def sequences(self) -> int:
         """How much of the queue it takes."""
         return len(self.select.endings) if self.select else self.sampling.candidates
+
+
+@dataclass(frozen=True)
+class ToolCall:
+    id: str
+    name: str
+    arguments: str  # JSON
 
 
 @dataclass(frozen=True)
@@ -57,6 +64,9 @@ class Completion:
     seed: int | None
     finish_reason: FinishReason | None
     stop_string: str | None = None  # the one of `stop` that ended it, given with the finish reason
+    # A chat's parser splits these from the text. The engine leaves them empty.
+    reasoning: str | None = None
+    tool_calls: list[ToolCall] = field(default_factory=list)
 
     def after(self, text: str) -> Self:
         """The same, with `text` before its own."""

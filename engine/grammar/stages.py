@@ -1,31 +1,31 @@
-"""The stages of a reply: stretches of free text or of a grammar, and the markers between them.
+"""A reply in stages, such as reasoning and then a call: what the engine needs to know of them.
 
-A reply starts in stage 0. Which stage it is in depends on nothing but its own tokens so far.
+A parser defines the stages, so that it cuts a reply exactly where the grammars changed.
 """
 
-from dataclasses import dataclass
+from typing import Protocol, Self
 
 from ...sampler.grammar.formats import Grammar
+from ..text.tokenizer import Tokenizer
 
 
-@dataclass(frozen=True)
-class Exit:
-    """A marker that ends a stage. The next stage starts right after it, even inside a token."""
+class Place(Protocol):
+    """Where a reply stands. It never changes, and depends only on the reply's tokens."""
 
-    marker: int | str  # a token, or a text in any spelling; a special token spells no text
-    to: int  # the next stage's index
-    at_start: bool = False  # only as the first thing in the stage, white space aside
+    @property
+    def grammar(self) -> Grammar | None:
+        """For the next draw. It starts afresh unless it is the very object of the place before."""
+
+    @property
+    def banned(self) -> frozenset[int]:
+        """Without a grammar: tokens that the next draw must not be. With none, it needs no mask."""
+
+    @property
+    def stopped(self) -> bool:
+        """Whether the reply ends here."""
+
+    def after(self, token: int, tokenizer: Tokenizer) -> Self: ...
 
 
-@dataclass(frozen=True)
-class Stage:
-    """Without a grammar it is free text, which costs no mask.
-
-    A grammar must allow its stage's markers, but for a token `at_start`, which may always be first.
-    """
-
-    grammar: Grammar | None = None
-    exits: tuple[Exit, ...] = ()  # the marker that ends first wins, and then the first listed
-    # For free text that counts as reasoning: tokens that spell a marker, which are forced once
-    # `thinking_token_budget` is spent.
-    closing: tuple[int, ...] = ()
+class Stages(Protocol):
+    def start(self) -> Place: ...
