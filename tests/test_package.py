@@ -1,6 +1,7 @@
 """The package installs whole, and its layers import one way."""
 
 import ast
+import graphlib
 import importlib.util
 import re
 import shutil
@@ -34,6 +35,25 @@ def test_imports_run_one_way_and_reach_the_kernels_only_through_ops():
                 assert LAYERS.index(layer) >= LAYERS.index(path.parts[0]), path
                 if layer == "kernels" != path.parts[0]:  # `errors` spares the command line torch
                     assert module in ("ops", "errors"), path
+
+
+def import_graph():
+    """Every import counts, even one inside a function or under TYPE_CHECKING."""
+    names = {path: ".".join(["isotoken", *path.with_suffix("").parts]) for path in SOURCES}
+    modules = {name.removesuffix(".__init__"): path for path, name in names.items()}
+
+    def home(name):
+        return name if name in modules else name.rpartition(".")[0]
+
+    return {
+        name: set(map(home, imported_by(path))) & modules.keys() for name, path in modules.items()
+    }
+
+
+def test_there_is_no_import_cycle():
+    graph = import_graph()
+    assert "isotoken.server.http.app" in graph["isotoken.server.serve"]  # which is a late one
+    graphlib.TopologicalSorter(graph).prepare()  # or it raises CycleError, and lists the cycle
 
 
 def test_only_two_modules_need_the_ray_extra():
