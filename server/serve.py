@@ -106,7 +106,10 @@ async def _connect(
     metrics = Metrics(name)
     bridge = Bridge(streams, metrics, engine.max_num_seqs + config.max_queued_requests)
     recorder = Recorder(journal, engine, intake, provenance) if journal else None
-    return Service(name, provenance.fingerprint, intake, bridge, metrics, recorder=recorder), bridge
+    service = Service(
+        name, provenance.fingerprint, intake, bridge, metrics, recorder=recorder, seed=config.seed
+    )
+    return service, bridge
 
 
 class _Server(uvicorn.Server):

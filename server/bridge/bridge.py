@@ -7,7 +7,7 @@ import asyncio
 from abc import ABC, abstractmethod
 from collections.abc import AsyncIterator, Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from ...engine.request import Request, Update
 from ..api.errors import ApiError, failed
@@ -53,6 +53,8 @@ class Admission(ABC):
     def submit(self, requests: list[Request], arrived: float) -> Iterator[AsyncIterator[Update]]:
         """Yields the requests' updates. Leaving the block aborts whatever is unfinished."""
         self.check_room()
+        # A request that a front door sends to a replica comes alone, and already has its call.
+        requests = [r if r.call is not None else replace(r, call=requests[0].id) for r in requests]
         inbox: Inbox = asyncio.Queue()
         for request in requests:
             self._open[request.id] = _Open(request, inbox, Stopwatch(arrived))

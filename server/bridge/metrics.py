@@ -52,7 +52,7 @@ class Metrics:
         self._accepted = new(Counter, "spec_decode_num_accepted_tokens", "Guesses that were drawn.")
         self.refused = new(Counter, "request_refused", "Requests that met a full queue.")
         self.aborted = new(Counter, "request_aborted", "Prompts given up, as when a client left.")
-        self._failed = new(Counter, "request_failed", "Prompts that failed while running.")
+        self.failed = new(Counter, "request_failed", "Prompts that failed while running.")
         self._queue_time = latency("request_queue_time", "From arrival to the first step.")
         self._first_token = latency("time_to_first_token", "From arrival to the first token.")
         self._per_token = latency("request_time_per_output_token", "A request's mean token time.")
@@ -98,7 +98,7 @@ class Metrics:
             if output.finish_reason is not None:
                 self._finished[output.finish_reason].inc()
         if update.failure is not None:
-            self._failed.inc()
+            self.failed.inc()
         if update.usage is not None:
             now = time.monotonic()
             gaps = update.usage.completion_tokens / candidates - 1

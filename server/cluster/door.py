@@ -69,5 +69,7 @@ async def _adopt(
     _log.info("Serving %s with the fingerprint %s", identity.name, identity.fingerprint)
     metrics = DoorMetrics(identity.name, replicas)
     bridge = ClusterBridge(replicas, identity, metrics, config)
-    service = Service(identity.name, identity.fingerprint, intake, bridge, metrics)
+    service = Service(
+        identity.name, identity.fingerprint, intake, bridge, metrics, seed=config.seed
+    )
     return service, bridge

@@ -24,6 +24,7 @@ class ClusterConfig(BaseModel):
 
     engine: EngineConfig
     served_model_name: Annotated[str, Field(min_length=1)] | None = None
+    seed: Annotated[int, Field(ge=-(2**63), lt=2**64)] | None = None
     require_api_key: bool = True
     max_queued_requests: Annotated[int, Field(ge=0)] = ServerConfig.max_queued_requests
     # A request that crashes engines takes this many more replicas with it.

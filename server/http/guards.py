@@ -3,20 +3,25 @@
 import hashlib
 import hmac
 import json
+import os
 import re
-from collections.abc import AsyncGenerator, Callable, Coroutine
+from collections.abc import Callable, Coroutine
 from typing import Any
 
 import numpy as np
 from fastapi import Request, Response
 from fastapi.routing import APIRoute
+from starlette.concurrency import run_in_threadpool
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from ..api.errors import ApiError
-from ..api.limits import MAX_BODY_BYTES, MAX_JSON_CONTAINERS, MAX_JSON_DEPTH
+from ..api.limits import MAX_JSON_CONTAINERS, MAX_JSON_DEPTH
+from .errors import error_response
+from .paths import route_path
 
 OPEN_PATHS = {"/health", "/metrics"}
+_QUICK_BYTES = 2**16  # a longer body is parsed on a thread
 # The closing quote is optional, so that an unclosed string is not searched again and again.
 _STRING = re.compile(r'"[^"\\]*+(?:\\.[^"\\]*+)*+"?', re.DOTALL)
 _NOT_BRACKETS = bytes(set(range(256)) - set(b"[]{}"))
@@ -25,21 +30,30 @@ _NOT_BRACKETS = bytes(set(range(256)) - set(b"[]{}"))
 class RequireKey:
     def __init__(self, app: ASGIApp, key: str) -> None:
         self._app = app
-        self._digest = hashlib.sha256(key.encode()).digest()
+        self._digest = hashlib.sha256(os.fsencode(key).strip()).digest()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         app = self._app
-        if scope["type"] == "http" and scope["path"] not in OPEN_PATHS and not self._has_key(scope):
-            message = "the API key is missing or wrong; send it as `Authorization: Bearer KEY`"
+        guarded = scope["type"] == "http" and route_path(scope) not in OPEN_PATHS
+        if guarded and not self._has_key(Headers(scope=scope)):
+            message = (
+                "the API key is missing or wrong; "
+                "send it as `Authorization: Bearer KEY` or `x-api-key: KEY`"
+            )
             challenge = {"WWW-Authenticate": "Bearer"}
-            app = ApiError(401, message, code="invalid_api_key", headers=challenge).response()
+            error = ApiError(401, message, code="invalid_api_key", headers=challenge)
+            app = error_response(error, scope)
         await app(scope, receive, send)
 
-    def _has_key(self, scope: Scope) -> bool:
-        scheme, _, key = Headers(scope=scope).get("authorization", "").partition(" ")
+    def _has_key(self, headers: Headers) -> bool:
+        scheme, _, token = headers.get("authorization", "").partition(" ")
+        is_bearer = scheme.lower() == "bearer" and self._is_key(token)
+        return is_bearer or self._is_key(headers.get("x-api-key", ""))
+
+    def _is_key(self, given: str) -> bool:
         # Digests have one length, so the comparison's time tells nothing of the key's.
-        digest = hashlib.sha256(key.strip().encode("latin-1")).digest()
-        return hmac.compare_digest(digest, self._digest) and scheme.lower() == "bearer"
+        digest = hashlib.sha256(given.encode("latin-1").strip()).digest()
+        return hmac.compare_digest(digest, self._digest)
 
 
 def parse_json(body: bytes) -> Any:
@@ -59,18 +73,11 @@ def parse_json(body: bytes) -> Any:
 
 
 class _GuardedRequest(Request):
-    async def stream(self) -> AsyncGenerator[bytes, None]:
-        too_large = ApiError(413, f"the body is larger than the limit of {MAX_BODY_BYTES} bytes")
-        if int(self.headers.get("content-length", 0)) > MAX_BODY_BYTES:
-            raise too_large
-        size = 0
-        async for chunk in super().stream():  # a chunked body declares no length
-            if (size := size + len(chunk)) > MAX_BODY_BYTES:
-                raise too_large
-            yield chunk
-
     async def json(self) -> Any:
-        return parse_json(await self.body())
+        body = await self.body()
+        if len(body) > _QUICK_BYTES:
+            return await run_in_threadpool(parse_json, body)
+        return parse_json(body)
 
 
 class GuardedRoute(APIRoute):
