@@ -31,7 +31,13 @@ class ChatTemplate:
     tokenizer: Tokenizer
 
     @classmethod
-    def load(cls, tokenizer: Tokenizer | None, chosen: str | None) -> Self | None:
+    def load(
+        cls,
+        tokenizer: Tokenizer | None,
+        chosen: str | None,
+        tool_call_parser: str = "auto",
+        reasoning_parser: str | None = None,
+    ) -> Self | None:
         """`chosen` is a file or a template's text. None if there is no template at all."""
         if tokenizer is None:
             if chosen is not None:
