@@ -4,8 +4,9 @@ Whatever passes here is safe to queue.
 """
 
 import itertools
-from collections.abc import Collection
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, replace
+from typing import Any, TypeVar
 
 from ..sampler.errors import RequestError
 from ..sampler.fields import all_ints, encodable
@@ -14,17 +15,37 @@ from ..sampler.params import Sampling, SamplingParams
 from ..sampler.sampler import Vocabulary
 from .request import Request, SelectChoices
 from .schedule.sequence import common_length
+from .text.encoder import TooManyTokensError
 from .text.messages import Chat, TextOrChat
 from .text.question import Question
 from .text.template import ChatTemplate
 from .text.tokenizer import Tokenizer
 
 Prompt = str | list[int]
+T = TypeVar("T")
 
 DEFAULT_MAX_TOKENS = 16  # OpenAI's, for completions; a chat may fill the context
 MAX_SELECT_TOKENS = 2**22  # each choice is tokenised with the prompt
+# These two hold only for a text that is longer than the context.
+MAX_TOKENIZE_BYTES = 2**20
+MAX_TEXT_TOKENS = 2**20  # of a prompt before it is truncated, and of ids to be detokenised
 
+_TOO_LONG = "context_length_exceeded"
 _ids = itertools.count()
+
+
+def each(noun: str, make: Callable[..., T], *columns: Sequence[Any]) -> list[T]:
+    """Like `map`. Where there are several items, a refusal says which one it is about."""
+    made: list[T] = []
+    try:
+        for row in zip(*columns, strict=True):
+            made.append(make(*row))
+    except RequestError as error:
+        if len(columns[0]) == 1:
+            raise
+        problem = f"{error.problem} ({noun} {len(made)})"
+        raise RequestError(error.param, problem, error.code) from error.__cause__
+    return made
 
 
 @dataclass(frozen=True)
@@ -38,6 +59,11 @@ class Intake:
 
     def request(self, prompt: Prompt, sampling: Sampling, stream: bool = False) -> Request:
         return self._request("prompt", prompt, sampling, stream, DEFAULT_MAX_TOKENS)
+
+    def requests(
+        self, prompts: Sequence[Prompt], samplings: Sequence[Sampling], stream: bool = False
+    ) -> list[Request]:
+        return each("prompt", self.request, prompts, samplings, [stream] * len(prompts))
 
     def chat_request(self, text: str, sampling: Sampling, stream: bool = False) -> Request:
         """For a text from `render`, where the template has already put any special tokens."""
@@ -64,7 +90,7 @@ class Intake:
             problem = f"times the prompt's {len(own)} tokens must be at most {MAX_SELECT_TOKENS}"
             raise RequestError("choices", f"their number {problem}")
         texts = question.choices
-        wholes = [self._tokens("choices", text + choice, sampling) for choice in texts]
+        wholes = each("choice", lambda end: self._tokens("choices", text + end, sampling), texts)
         border = min(common_length(own, whole) for whole in wholes)
         if border == 0:
             problem = "is too short: a choice merges with its first token, which has no logprob"
@@ -92,32 +118,41 @@ class Intake:
         return "prompt", given.prompt
 
     def render(self, chat: Chat) -> str:
+        self.require_tokenizer("messages")
         if self.chat_template is None:
             raise RequestError("messages", "this model has no chat template; see --chat-template")
         return self.chat_template.render(chat)
 
     def encode(self, param: str, text: str, add_special_tokens: bool) -> list[int]:
-        try:
-            encodable(text)
-        except ValueError as error:
-            raise RequestError(param, str(error)) from None
-        return self.require_tokenizer(param).encode(text, add_special_tokens)
+        """The ids of a text that need not fit the context, as `/tokenize` gives them."""
+        size = len(text.encode(errors="surrogatepass"))
+        most = None if size <= MAX_TOKENIZE_BYTES else self.max_model_len
+        tokens = self._encode(param, text, add_special_tokens, most)
+        if tokens is None or (most is not None and len(tokens) > most):
+            limit = f"a text over {MAX_TOKENIZE_BYTES} bytes must fit the context of {most} tokens"
+            raise RequestError(param, f"has {size} bytes, and {limit}")
+        return tokens
+
+    def decode(self, param: str, tokens: list[int]) -> str:
+        """The text of some ids, as `/detokenize` gives it."""
+        if len(tokens) > (most := max(MAX_TEXT_TOKENS, self.max_model_len)):
+            raise RequestError(param, f"has {len(tokens)} ids, and the limit is {most}")
+        self.check_ids(param, tokens)
+        return self.require_tokenizer(param).decode(tokens)[0]
 
     def echo(self, prompt: Prompt, request: Request) -> tuple[str, list[int]]:
         """The text that `echo` puts before each choice, and where its tokens start."""
-        sampling = request.sampling
         tokens = request.prompt
         if self.tokenizer is None:
             return "", [0] * len(tokens)
         if not isinstance(prompt, str):
-            return self.tokenizer.decode(tokens, sampling.skip_special_tokens)
-        offsets = self.tokenizer.offsets(prompt, sampling.add_special_tokens is not False)
-        offsets = offsets[-len(tokens) :]
+            return self.tokenizer.decode(tokens)
+        offsets = self.tokenizer.offsets(prompt, len(tokens))
         return prompt[offsets[0] :], [offset - offsets[0] for offset in offsets]
 
     def require_tokenizer(self, param: str) -> Tokenizer:
         if self.tokenizer is None:
-            raise RequestError(param, "needs a tokenizer, and this model has none")
+            raise RequestError(param, "needs a tokenizer, and this model has none; see --tokenizer")
         return self.tokenizer
 
     def check_ids(self, param: str, tokens: Collection[int]) -> None:
@@ -153,10 +188,7 @@ class Intake:
             reply = 1 if sampling.max_tokens is None else sampling.max_tokens
             keep = max(1, self.max_model_len - reply)
         if isinstance(prompt, str):
-            fewest = len(prompt) // self.require_tokenizer(param).longest_piece
-            if keep is None and fewest > self.max_model_len:  # not worth tokenising
-                raise self._too_long(param, f"has at least {fewest} tokens")
-            prompt = self.encode(param, prompt, sampling.add_special_tokens is not False)
+            prompt = self._text_tokens(param, prompt, sampling)
         if not prompt:
             raise RequestError(param, "has no tokens")
         self.check_ids(param, prompt)
@@ -164,6 +196,34 @@ class Intake:
         if len(tokens) + (sampling.max_tokens != 0) > self.max_model_len:
             raise self._too_long(param, f"has {len(tokens)} tokens")
         return tokens
+
+    def _text_tokens(self, param: str, text: str, sampling: Sampling) -> list[int]:
+        truncated = sampling.truncate_prompt_tokens is not None
+        most = max(self.max_model_len, MAX_TEXT_TOKENS * truncated)
+        special = sampling.add_special_tokens is not False
+        tokens = self._encode(param, text, special, most, sampling.cache_salt)
+        if truncated and (tokens is None or len(tokens) > most):
+            problem = f"has more than {most} tokens, which is too many even to truncate"
+            raise RequestError(param, problem, _TOO_LONG)
+        if tokens is None:
+            raise self._too_long(param, f"has more than {most} tokens")
+        return tokens
+
+    def _encode(
+        self, param: str, text: str, special: bool, most: int | None, salt: str | None = None
+    ) -> list[int] | None:
+        """None for a text so far over `most` tokens that it was not worth finishing."""
+        tokenizer = self.require_tokenizer(param)
+        if most is not None and len(text) // tokenizer.longest_piece > most:
+            return None
+        try:
+            encodable(text)
+        except ValueError as error:
+            raise RequestError(param, str(error)) from None
+        try:
+            return tokenizer.encode(text, special, most, salt)
+        except TooManyTokensError:
+            return None
 
     def _check_settings(self, sampling: Sampling) -> None:
         self.check_ids("logit_bias", sampling.logit_bias)
@@ -177,11 +237,13 @@ class Intake:
             limit = f"only {self.max_num_seqs} sequences run at once; see --max-num-seqs"
             raise RequestError("beam_width", f"is {sampling.beam_width}, but {limit}")
         if (grammar := sampling.grammar) is not None:
+            self.require_tokenizer(grammar.param)
             if self.grammars is None:
-                raise RequestError(grammar.param, "needs a model with a tokenizer and an EOS token")
+                raise RequestError(grammar.param, "needs a model with an EOS token")
             if problem := self.grammars.problem(grammar):
                 raise RequestError(grammar.param, problem)
 
     def _too_long(self, param: str, size: str) -> RequestError:
-        limit = f"the maximum context length is {self.max_model_len} tokens, the reply included"
-        return RequestError(param, f"{size}, and {limit}")
+        # Some clients know this error by OpenAI's words for it, and others by its code.
+        limit = f"this model's maximum context length is {self.max_model_len} tokens"
+        return RequestError(param, f"{size}, and {limit}, the reply included", _TOO_LONG)

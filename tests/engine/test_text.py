@@ -30,7 +30,7 @@ def test_encoding_and_decoding_agree_with_transformers(tokenizer, text):
     tokens = tokenizer.encode(text, add_special_tokens=True)
     assert tokens == tokenizer.pretrained.encode(text)
     assert tokenizer.decode(tokens, skip_special_tokens=True)[0] == text
-    offsets = tokenizer.offsets(text, add_special_tokens=True)
+    offsets = tokenizer.offsets(text, len(tokens))
     assert len(offsets) == len(tokens) and offsets == sorted(offsets)
     assert offsets[0] == 0 and offsets[-1] < len(text)
 
@@ -71,7 +71,7 @@ def spaced(tiny_sentencepiece):
 
 def test_a_reply_keeps_its_leading_space(spaced):
     _, the = spaced.generate("the")[0].prompt_token_ids
-    for prompt in "Set out", spaced.generate("Set out")[0].prompt_token_ids:
+    for prompt in "Set out", spaced.generate("Set out")[0].prompt_token_ids[1:]:
         for echo, text in (False, " the"), (True, "Set out the"):
             params = SamplingParams(allowed_token_ids=[the], max_tokens=1, echo=echo)
             assert spaced.generate(prompt, params)[0].outputs[0].text == text
