@@ -28,6 +28,7 @@ def _path_text(path: Any) -> Any:
 
 
 Positive = Annotated[int, Field(ge=1)]
+NameOrFolder = Annotated[str, BeforeValidator(_path_text), Field(min_length=1)]
 DType = Annotated[Literal["auto", "bfloat16", "float16", "float32"], BeforeValidator(_dtype_name)]
 
 
@@ -36,8 +37,9 @@ class EngineConfig(BaseModel):
 
     model_config = ConfigDict(extra="forbid", frozen=True)
 
-    model: Annotated[str, BeforeValidator(_path_text), Field(min_length=1)] = DEFAULT_MODEL
+    model: NameOrFolder = DEFAULT_MODEL
     revision: str | None = None
+    tokenizer: NameOrFolder | None = None
     load_format: Literal["auto", "safetensors", "dummy"] = "auto"
     device: Annotated[str, BeforeValidator(str), Field(pattern=r"^(auto|cpu|cuda(:\d+)?)$")] = (
         "auto"
@@ -45,6 +47,8 @@ class EngineConfig(BaseModel):
     dtype: DType = "auto"
     max_model_len: Positive | None = None
     chat_template: Annotated[str, BeforeValidator(_path_text)] | None = None
+    tool_call_parser: str = "auto"
+    reasoning_parser: str | None = None
     deterministic: bool = True
     portable: bool = False
 
@@ -59,7 +63,7 @@ class EngineConfig(BaseModel):
     distributed_backend: Literal["nccl", "gloo"] | None = None
 
     spec_method: Literal["ngram", "draft_model"] | None = None
-    spec_model: Annotated[str, BeforeValidator(_path_text), Field(min_length=1)] | None = None
+    spec_model: NameOrFolder | None = None
     spec_tokens: Annotated[int, Field(ge=1, le=16)] | None = None
 
     @model_validator(mode="after")

@@ -36,9 +36,14 @@ class Provenance:
     mode: Mode
     commit: str | None  # of a model on the Hub
 
+    @property
+    def earlier(self) -> tuple[str, ...]:
+        """What earlier releases called these same bits."""
+        return () if self.released_fingerprint is None else (self.released_fingerprint,)
+
     def accepts(self, fingerprint: str) -> bool:
         """Whether a request or record that carries this fingerprint gets its bits here."""
-        return fingerprint in (self.fingerprint, self.released_fingerprint)
+        return fingerprint in (self.fingerprint, *self.earlier)
 
 
 def digest_parts(values: Mapping[str, object]) -> dict[str, str]:

@@ -90,6 +90,17 @@ def serve(
     chat_template: Annotated[
         str | None, _flag("CHAT_TEMPLATE", "Model", "A Jinja file, or the template itself.")
     ] = None,
+    tokenizer: Annotated[
+        str | None, _flag("TOKENIZER", "Model", "A name or folder, in place of the model's own.")
+    ] = None,
+    tool_call_parser: Annotated[
+        str,
+        _flag("TOOL_CALL_PARSER", "Model", "The format of tool calls; auto reads the template."),
+    ] = _ENGINE.tool_call_parser,
+    reasoning_parser: Annotated[
+        str | None,
+        _flag("REASONING_PARSER", "Model", "auto or a name: always split out reasoning."),
+    ] = None,
     load_format: Annotated[
         str, _flag("LOAD_FORMAT", "Model", "auto, or dummy for random weights from the config.")
     ] = _ENGINE.load_format,

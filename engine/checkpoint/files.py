@@ -26,6 +26,7 @@ _DEFINING = (
     "tokenizer.json",
     "tokenizer.model",
     "tokenizer_config.json",
+    "tekken.json",
     "vocab.json",
     "merges.txt",
     "added_tokens.json",
@@ -38,7 +39,7 @@ _SINGLE = "model.safetensors"
 _ADAPTER = "adapter_config.json"
 _SMALL = *_DEFINING, "generation_config.json", _INDEX
 # transformers leaves these out of a cache when other files say the same.
-_SPARE = "tokenizer.model", "vocab.json", "merges.txt", "chat_template.json"
+_SPARE = "tokenizer.model", "tekken.json", "vocab.json", "merges.txt", "chat_template.json"
 _OTHER_FORMS = {
     _ADAPTER: "it is an adapter, which must first be merged into its base model",
     "model-*-of-*.safetensors": f"its shards need their {_INDEX}",
@@ -57,31 +58,38 @@ class ModelFiles:
     cut_off: str | None = None  # why a Hub model is limited to what the cache holds
 
     @classmethod
-    def open(cls, name: str, revision: str | None) -> Self:
-        """Fetch the small files only, so that a model we cannot serve is refused cheaply."""
+    def open(cls, name: str, revision: str | None, is_model: bool = True) -> Self:
+        """Fetch the small files only, so that a model we cannot serve is refused cheaply.
+
+        A model must have a config.json, which a tokenizer alone need not.
+        """
         folder = Path(name).expanduser()
         if os.path.isfile(folder):
-            raise StartupError(f"{name} is a file: give a folder of config.json and safetensors")
+            wanted = "a folder of config.json and safetensors" if is_model else "its folder"
+            raise StartupError(f"{name} is a file: give {wanted}")
         if not os.path.isdir(folder):
-            return cls._from_hub(name, revision)
-        if revision is not None:
+            files = cls._from_hub(name, revision, "config.json" if is_model else "tokenizer*")
+        elif revision is not None:
             raise StartupError(f"revision applies to Hub models, and {name} is a folder")
-        return cls(name, folder, None, _with_config(name, _in_folder(folder)))
+        else:
+            files = cls(name, folder, None, _in_folder(folder))
+        if is_model and "config.json" not in files.listed:
+            raise _lacking(name, "config.json", files.listed)
+        return files
 
     @classmethod
-    def _from_hub(cls, name: str, revision: str | None) -> Self:
+    def _from_hub(cls, name: str, revision: str | None, essential: str) -> Self:
+        """A cached copy will do if it has a file that matches `essential`."""
         try:
             commit, listed = _on_hub(name, revision)
             folder = _download(name, revision, _SMALL)
             if folder.name != commit:  # the cache names it after its commit, so the branch moved
                 commit, listed = _on_hub(name, folder.name)
             return cls(name, folder, commit, listed)
-        except StartupError:
-            raise
         except errors.RevisionNotFoundError as error:
             raise StartupError(f"{name} has no revision {revision}") from error
         except Exception as error:  # what the HTTP client raises depends on the library's version
-            if cached := _cached(name, revision):
+            if (cached := _cached(name, revision)) and any(cached.glob(essential)):
                 return cls(name, cached, cached.name, _in_folder(cached), _obstacle(error))
             raise StartupError(
                 f"{name} is neither a folder nor complete in the cache, and {_obstacle(error)}"
@@ -148,13 +156,7 @@ def _in_folder(folder: Path) -> frozenset[str]:
 def _on_hub(name: str, revision: str | None) -> tuple[str | None, frozenset[str]]:
     """A revision's commit and files. Unlike a download, this fails at once without a network."""
     info = HfApi().model_info(name, revision=revision, timeout=constants.HF_HUB_ETAG_TIMEOUT)
-    return info.sha, _with_config(name, frozenset(file.rfilename for file in info.siblings or ()))
-
-
-def _with_config(name: str, listed: frozenset[str]) -> frozenset[str]:
-    if "config.json" not in listed:
-        raise _lacking(name, "config.json", listed)
-    return listed
+    return info.sha, frozenset(file.rfilename for file in info.siblings or ())
 
 
 def _lacking(name: str, file: str, listed: frozenset[str]) -> StartupError:
@@ -189,7 +191,7 @@ def _cached(name: str, revision: str | None) -> Path | None:
         )
     except (OSError, ValueError):
         return None
-    return Path(found) if Path(found, "config.json").is_file() else None
+    return Path(found)
 
 
 def _obstacle(error: Exception) -> str:

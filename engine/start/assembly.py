@@ -56,14 +56,16 @@ class Assembly:
         self._place = place
         self.device = device_of(config, place)
         self.uses_nccl = self.device.type == "cuda" and config.distributed_backend != "gloo"
-        self.served = served = StoredModel.open(config.model, config.revision)
+        self.served = served = StoredModel.open(config.model, config.revision, config.tokenizer)
         _check_route(config, served.spec)
         tokens = config.max_num_batched_tokens or _STEP_TOKENS[self.device.type]
         self.capacity = Capacity(
             config.max_num_seqs, tokens, served.max_length(config.max_model_len)
         )
         memory.check_requested(config, self.capacity.length)
-        self.template = ChatTemplate.load(served.tokenizer, config.chat_template)
+        self.template = ChatTemplate.load(
+            served.tokenizer, config.chat_template, config.tool_call_parser, config.reasoning_parser
+        )
         self.vocabulary = served.vocabulary()
         # A draft is small and changes no reply, so rank 0 runs the whole of it.
         has_draft = config.spec_model is not None and place.rank == 0
@@ -92,6 +94,7 @@ class Assembly:
             served.dtype,
             self.capacity.length,
             _mode(config),
+            config,
         )
         provenance = replace(provenance, fingerprint=fingerprint(parts=provenance.parts))
         if provenance.mode == "portable":
@@ -173,7 +176,7 @@ class Assembly:
 
     def _check_agreement(self, group: Group, identity: str) -> None:
         """Ranks that torchrun started on other machines have files and flags of their own."""
-        own = {"model", "revision", "chat_template", "spec_model", "device", "threads"}
+        own = {"model", "revision", "tokenizer", "chat_template", "spec_model", "device", "threads"}
         settings = identity + self._config.model_dump_json(exclude=own)
         marks = group.everyone(int.from_bytes(hashlib.sha256(settings.encode()).digest()[:7]))
         if odd := [rank for rank, mark in enumerate(marks) if mark != marks[0]]:

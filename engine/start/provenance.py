@@ -8,6 +8,7 @@ import torch
 
 from ...kernels.ops import PORTABLE, Arithmetic, Mode, gpu_libraries, host_libraries
 from ..checkpoint.weights import Weights
+from ..config import EngineConfig
 from ..fingerprint import Provenance, digest_parts, fingerprint, released_fingerprint
 from ..model.model import Model
 from ..model.via_transformers.model import TransformersModel
@@ -24,6 +25,7 @@ def provenance_of(
     dtype: torch.dtype,
     length: int,
     mode: Mode,
+    config: EngineConfig,
 ) -> Provenance:
     arithmetic = arithmetic_of(model)
     eos_ids = stored.vocabulary().eos_ids
@@ -40,6 +42,10 @@ def provenance_of(
         "tokenizer": _describe_tokenizer(stored.tokenizer) if stored.tokenizer else None,
         "chat_template": _describe_template(template) if template else None,
         "eos_ids": sorted(eos_ids),
+        "parsers": {
+            "tool_calls": None if config.tool_call_parser == "auto" else config.tool_call_parser,
+            "reasoning": config.reasoning_parser,
+        },
     }
     parts = digest_parts(values)
     released = released_fingerprint(
@@ -51,9 +57,10 @@ def provenance_of(
         max_model_len=length,
         arithmetic=arithmetic,
     )
+    could_be_released = stored.tokenizer_files is stored.files and "parsers" not in parts
     return Provenance(
         fingerprint=fingerprint(parts),
-        released_fingerprint=released,
+        released_fingerprint=released if could_be_released else None,
         arithmetic=arithmetic.name,
         parts=parts,
         mode="portable" if arithmetic == PORTABLE else mode,
@@ -73,8 +80,7 @@ def arithmetic_of(model: Model) -> Arithmetic:
 
 def _describe_tokenizer(tokenizer: Tokenizer) -> dict[str, object]:
     """Its post-processor and decoder have many spellings, so they count by what they do."""
-    backend = tokenizer.pretrained.backend_tokenizer
-    steps = json.loads(backend.to_str())
+    steps = json.loads(tokenizer.pretrained.backend_tokenizer.to_str())
     model = steps["model"]
     tables = [model.pop("vocab"), model.pop("merges", None)]  # in order of id, and of rank
     return {
@@ -83,7 +89,6 @@ def _describe_tokenizer(tokenizer: Tokenizer) -> dict[str, object]:
         "model": model,
         "tables": hashlib.sha256(json.dumps(tables).encode()).hexdigest(),
         "added_tokens": steps["added_tokens"],
-        "splits_special_tokens": backend.encode_special_tokens,
         "pieces": hashlib.sha256(repr(list(tokenizer.pieces)).encode()).hexdigest(),
         "encoded": tokenizer.encode("a", add_special_tokens=True),
         "decoded": tokenizer.decode(tokenizer.encode("a", add_special_tokens=False), False)[0],

@@ -28,13 +28,16 @@ class StoredModel:
     files: ModelFiles
     spec: ModelSpec | TransformersSpec
     tokenizer: Tokenizer | None
+    tokenizer_files: ModelFiles
 
     @classmethod
-    def open(cls, name: str, revision: str | None) -> Self:
+    def open(cls, name: str, revision: str | None, tokenizer: str | None = None) -> Self:
         files = ModelFiles.open(name, revision)
         parsed = parse_config(files.json("config.json"))
         spec = FAMILIES.get(parsed.model_type, survey)(parsed)
-        return cls(files, spec, Tokenizer.load(files, parsed))
+        if tokenizer is None or tokenizer == name:
+            return cls(files, spec, Tokenizer.load(files, parsed), files)
+        return cls(files, spec, *_other_tokenizer(tokenizer, parsed))
 
     def draft(self, name: str, length: int) -> "StoredModel":
         """Open a model that is to guess this one's tokens."""
@@ -99,6 +102,18 @@ class StoredModel:
         stored = self.files.json("config.json")
         name = stored.get("dtype") or stored.get("torch_dtype")
         return DummyWeights(DTYPES.get(str(name), torch.bfloat16))
+
+
+def _other_tokenizer(name: str, config: Any) -> tuple[Tokenizer, ModelFiles]:
+    try:
+        files = ModelFiles.open(name, revision=None, is_model=False)
+        # transformers picks a tokenizer's class by the config, so one that lies beside it wins.
+        tokenizer = Tokenizer.load(files, None if "config.json" in files.listed else config)
+    except StartupError as error:
+        raise StartupError(f"tokenizer: {error}") from error
+    if tokenizer is None:
+        raise StartupError(f"tokenizer: {name} has no tokenizer.json, nor any other vocabulary")
+    return tokenizer, files
 
 
 def _longrope_border(spec: ModelSpec | TransformersSpec) -> float | None:

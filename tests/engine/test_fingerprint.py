@@ -62,6 +62,14 @@ def test_the_fingerprint_that_the_first_release_gave_is_accepted(folder, options
     assert not found.accepts("fp_other")
 
 
+def test_an_option_that_the_first_release_lacked_rules_out_its_fingerprint(folder, tiny_llama):
+    before = provenance(folder)
+    assert provenance(folder, tokenizer=folder) == before
+    for options in {"tokenizer": tiny_llama}, {"reasoning_parser": "auto"}:
+        after = provenance(folder, **options)
+        assert changed(before, after) and not after.accepts(before.released_fingerprint)
+
+
 def test_only_its_own_arithmetics_version_counts(folder, monkeypatch):
     before = provenance(folder)
     monkeypatch.setitem(NUMERICS_VERSIONS, "tensor cores", 99)

@@ -88,8 +88,8 @@ def refusal(model, revision=None):
     return str(error.value)
 
 
-def reply(model):
-    with LLM(model, device="cpu") as llm:
+def reply(model, **options):
+    with LLM(model, device="cpu", **options) as llm:
         [choice] = llm.generate("The", SamplingParams(max_tokens=4, seed=1, logprobs=0))[0].outputs
         return choice.token_ids, choice.token_logprobs, llm.fingerprint
 
@@ -317,6 +317,20 @@ def test_a_tokenizer_without_its_json_says_what_it_needs(folder, monkeypatch):
     assert "has none of tokenizer.json" in refusal(folder)
     add(folder, "tokenizer.model")
     assert "pip install sentencepiece protobuf" in refusal(folder)
+
+
+def test_a_tokenizer_may_come_from_another_folder_or_the_hub(hub, folder, tiny_llama, tmp_path):
+    (alone := tmp_path / "tokenizer").mkdir()
+    for file in folder.glob("tokenizer*"):
+        file.rename(alone / file.name)
+    hub.publish(alone)
+    expected = reply(tiny_llama)
+    assert [reply(folder, tokenizer=name) for name in (alone, tiny_llama, NAME)] == [expected] * 3
+    hub.stop()
+    assert StoredModel.open(str(folder), None, NAME).tokenizer.size == 330
+    for name, reason in (folder, "has no tokenizer.json"), (alone / "tokenizer.json", "is a file"):
+        with pytest.raises(StartupError, match=f"^tokenizer: .*{reason}"):
+            LLM(tiny_llama, device="cpu", tokenizer=name)
 
 
 TEMPLATE = "[{{ messages[0].content }}]"
