@@ -1,23 +1,21 @@
 """`response_format` and `structured_outputs`: each of their forms becomes one Lark grammar."""
 
 import json
-import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Annotated, Any, ClassVar, Literal, Self
 
 from llguidance import regex_to_lark
-from llguidance.gbnf_to_lark import any_to_lark
+from llguidance.gbnf_to_lark import gbnf_to_lark
 from pydantic import ConfigDict, Field, model_validator
 
 from ..errors import RequestError
 from ..fields import Text, encodable
 from ..options import Options
-from .schema import enforceable
-
-MAX_GRAMMAR_LENGTH = 200_000  # characters
-
-_SAMPLING_ATTRIBUTE = re.compile(r"[\[,]\s*temperature\s*=")
+from .lark import from_lark, is_lark
+from .limits import MAX_LARK_LENGTH, bounded
+from .native import to_json
+from .schema.convert import schema_rule
 
 
 @dataclass(frozen=True)
@@ -60,11 +58,11 @@ class StructuredOutputs(_Spelt):
         if self.regex is not None:
             if (len(self.regex) - len(self.regex.rstrip("\\"))) % 2:
                 raise ValueError("the regex ends in a lone backslash")
-            return f"start: /{regex_to_lark(self.regex, 'dw')}/"
+            return bounded(f"start: /{regex_to_lark(self.regex, 'dw')}/")
         if self.choice is not None:
-            return "start: CHOICE\nCHOICE: " + " | ".join(map(_json, self.choice))
+            return bounded("start: CHOICE\nCHOICE: " + " | ".join(map(to_json, self.choice)))
         if self.grammar is not None:
-            return _from_grammar(_bounded(self.grammar))
+            return _from_grammar(bounded(self.grammar))
         return _from_schema(self.json_)
 
 
@@ -93,35 +91,26 @@ class ResponseFormat(Options):
 
 def _grammar(param: str, write: Callable[[], str]) -> Grammar:
     try:
-        return Grammar(_bounded(write()), param)
+        return Grammar(encodable(bounded(write(), MAX_LARK_LENGTH)), param)
     except ValueError as error:
         raise RequestError(param, str(error)) from None
 
 
-def _bounded(text: str) -> str:
-    if len(text) > MAX_GRAMMAR_LENGTH:
-        raise ValueError(f"has {len(text)} characters; the limit is {MAX_GRAMMAR_LENGTH}")
-    return encodable(text)
-
-
-def _json(value: Any) -> str:
-    text = json.dumps(value, ensure_ascii=False, allow_nan=False, separators=(",", ":"))
-    return text.replace("\x7f", "\\u007f")  # which Lark's strings cannot hold as it is
-
-
 def _from_grammar(text: str) -> str:
-    if _SAMPLING_ATTRIBUTE.search(text):
-        raise ValueError("a rule cannot set the temperature")
+    if is_lark(text) and "::=" not in text:
+        return from_lark(text)
     try:
-        return any_to_lark(text)
+        return gbnf_to_lark(text)
     except Exception as error:  # the converter raises all kinds
+        if is_lark(text):
+            return from_lark(text)
         raise ValueError(f"is neither Lark with a rule `start`, nor GBNF: {error}") from None
 
 
 def _from_schema(schema: Any) -> str:
     try:
         if isinstance(schema, str):
-            schema = json.loads(_bounded(schema))
-        return "start: %json " + _json(enforceable(schema))
-    except (json.JSONDecodeError, TypeError, RecursionError) as error:
+            schema = json.loads(bounded(schema))
+    except (json.JSONDecodeError, RecursionError) as error:
         raise ValueError(f"the schema is not valid JSON: {error}") from None
+    return "start: " + schema_rule(schema)

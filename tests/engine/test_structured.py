@@ -14,7 +14,7 @@ from traffic import SCHEMA, admit
 
 from isotoken import LLM, GenerationError, RequestError, SamplingParams
 from isotoken.sampler.grammar import matcher
-from isotoken.sampler.grammar.formats import MAX_GRAMMAR_LENGTH
+from isotoken.sampler.grammar.limits import MAX_GRAMMAR_LENGTH
 from isotoken.sampler.grammar.matcher import Grammars, Move
 
 TREE = {"type": "array", "items": {"$ref": "#"}, "maxItems": 1}
@@ -121,7 +121,6 @@ def test_an_escaped_key_cannot_slip_past_its_propertys_schema(tiny_on_cpu):
         ({"regex": "([a-"}, "unclosed character class"),
         ({"json": {"type": "array", "uniqueItems": True}}, "uniqueItems"),
         ({"json": {"not": {"type": "null"}}}, "not"),
-        ({"json": {"type": "string", "format": "colour"}}, "colour"),
         ({"json": {"oneOf": [{"type": "integer"}, {"type": "number"}]}}, "oneOf"),
         ({"json": {"type": "integer", "minimum": 5, "maximum": 3}}, "Unsatisfiable"),
         ({"json": {"type": "object", "minProperties": 2}}, "minProperties"),

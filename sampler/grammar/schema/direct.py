@@ -1,7 +1,7 @@
-"""Prepare a JSON schema for llguidance.
+"""Hand a JSON schema to llguidance's own compiler, if that enforces all of it.
 
 It refuses most of what it cannot enforce. This covers the cases where it would accept a schema and
-still allow a reply that breaks it: each is narrowed to something safe, or refused.
+still allow a reply that breaks it: each is narrowed to something safe, or left to be rewritten.
 """
 
 import math
@@ -9,9 +9,16 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
+from llguidance import LLParserLimits
+
+from ..limits import MAX_LARK_LENGTH, bounded
+from ..native import bytes_vocabulary, compile_lark, explain, to_json
+from .formats import FORMATS
+
+# Between two tokens: one space, or a new line and its indent. So whitespace cannot loop.
+WHITESPACE = r"\x20|\n[\x20\t]{0,8}"
 _OPTIONS = {
-    # Between two tokens: one space, or a new line and its indent. So whitespace cannot loop.
-    "whitespace_pattern": r"\x20|\n[\x20\t]{0,8}",
+    "whitespace_pattern": WHITESPACE,
     # No \u: spelt with it, a listed property would pass for an additional one.
     "json_allowed_escapes": 'nrbtf\\"',
 }
@@ -20,13 +27,23 @@ _DATA = {"const", "enum", "default", "examples"}
 _BY_NAME = {"properties", "patternProperties", "$defs", "definitions"}
 _EXACT = 2**53  # llguidance holds numbers as doubles
 _BOUNDS = {"minimum": 1, "exclusiveMinimum": 1, "maximum": -1, "exclusiveMaximum": -1}  # inwards
+_SOUND_FORMATS = {"ipv4", "ipv6", "uuid", "unknown"}  # llguidance's others allow invalid values
+_LIMITS = LLParserLimits(verbose_errors=False, precompute_large_lexemes=False)
 
 
-def enforceable(schema: Any) -> dict[str, Any]:
-    """Raises ValueError, which names the keyword."""
-    if not isinstance(schema, dict):
-        raise ValueError("a JSON schema must be an object")
-    return {**_prepared(schema), "x-guidance": _OPTIONS}
+class NotDirect(ValueError):
+    """Says what llguidance would not enforce."""
+
+
+def direct(schema: dict[str, Any], spaced: bool = True) -> str:
+    """The body of a Lark rule. Call it on a thread with a large stack."""
+    options = _OPTIONS if spaced else {"whitespace_flexible": False}
+    body = "%json " + to_json({**_prepared(schema), "x-guidance": options})
+    matcher = compile_lark(bytes_vocabulary(), "start: " + bounded(body, MAX_LARK_LENGTH), _LIMITS)
+    # Each warning is about something that it would ignore.
+    if problem := matcher.get_error() or "; ".join(matcher.get_grammar_warnings()):
+        raise NotDirect(explain(problem))
+    return body
 
 
 def _prepared(node: Any) -> Any:
@@ -42,7 +59,17 @@ def _prepared(node: Any) -> Any:
             schema[key] = value if key in _DATA else _prepared(value)
     _refuse_unenforceable(schema)
     _narrow_bounds(schema)
+    _spell_format(schema)
     return schema
+
+
+def _spell_format(schema: dict[str, Any]) -> None:
+    name = schema.get("format")
+    parts = schema.get("allOf", [])
+    if isinstance(name, str) and name not in _SOUND_FORMATS and isinstance(parts, list):
+        del schema["format"]
+        if name in FORMATS:
+            schema["allOf"] = parts + [{"pattern": pattern} for pattern in FORMATS[name]]
 
 
 def _refuse_unenforceable(schema: dict[str, Any]) -> None:
@@ -53,16 +80,16 @@ def _refuse_unenforceable(schema: dict[str, Any]) -> None:
     named = len(set(map(str, required))) if isinstance(required, list) else 0
     closed = schema.get("additionalProperties") is False and "patternProperties" not in schema
     if isinstance(fewest, int | float) and fewest > named + 1 and not closed:
-        raise ValueError("minProperties cannot be enforced here, since a key could repeat")
+        raise NotDirect("minProperties cannot be enforced here, since a key could repeat")
     names = schema.get("properties")
     spelt = {key: schema.get(key) for key in ("const", "enum", "required")}
     spelt["properties"] = list(names) if isinstance(names, dict) else []
     for key, value in spelt.items():
         for leaf in _leaves(value):
             if isinstance(leaf, int) and abs(leaf) > _EXACT:
-                raise ValueError(f"{key} cannot hold an integer beyond 2^53")
+                raise NotDirect(f"{key} cannot hold an integer beyond 2^53")
             if isinstance(leaf, str) and _NEEDS_U_ESCAPE.search(leaf):
-                raise ValueError(f"{key} cannot hold a control character that has no short escape")
+                raise NotDirect(f"{key} cannot hold a control character that has no short escape")
 
 
 def _leaves(value: Any) -> Iterator[Any]:
@@ -77,7 +104,7 @@ def _narrow_bounds(schema: dict[str, Any]) -> None:
     bounds = {key: way for key, way in _BOUNDS.items() if type(schema.get(key)) in (int, float)}
     for key, inwards in bounds.items():
         if schema[key] * inwards >= _EXACT:
-            raise ValueError(f"{key} cannot leave only numbers beyond 2^53")
+            raise NotDirect(f"{key} cannot leave only numbers beyond 2^53")
         if -math.inf < schema[key] * inwards <= -_EXACT:
             schema[key] = (1 - _EXACT) * inwards
     for key, inwards in bounds.items():

@@ -1,0 +1,1 @@
+"""From a JSON schema to Lark that allows only valid values."""

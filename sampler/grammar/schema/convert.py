@@ -1,0 +1,43 @@
+"""The one path that every schema takes."""
+
+import json
+from typing import Any, NamedTuple
+
+from ...fields import encodable
+from ..limits import Budget, Cache, bounded
+from ..native import on_new_stack, to_json
+from .direct import direct
+
+
+class _Converted(NamedTuple):
+    lark: str
+    steps: int
+
+
+_CONVERTED: Cache[_Converted] = Cache(16_000_000)  # characters
+
+
+def schema_rule(schema: Any, budget: Budget | None = None) -> str:
+    """The body of a Lark rule that allows only values that are valid under the schema.
+
+    Raises ValueError, which names the keyword. The schemas of one request share a `budget`.
+    """
+    if schema is True:
+        schema = {}
+    if not isinstance(schema, dict):
+        raise ValueError("a JSON schema must be an object")
+    try:
+        text = to_json(schema)
+    except (TypeError, ValueError, RecursionError) as error:
+        raise ValueError(f"the schema is not valid JSON: {error}") from None
+    converted = _CONVERTED.get(encodable(bounded(text)))
+    if converted is None:
+        converted = on_new_stack(_convert, text)
+        _CONVERTED.put(text, converted, len(text) + len(converted.lark) + 500)
+    if budget is not None:
+        budget.spend(converted.steps)  # also when it was cached, so that the verdict is the same
+    return converted.lark
+
+
+def _convert(text: str) -> _Converted:
+    return _Converted(direct(json.loads(text)), 0)
