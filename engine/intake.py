@@ -58,6 +58,8 @@ class Intake:
     grammars: Grammars | None
 
     def request(self, prompt: Prompt, sampling: Sampling, stream: bool = False) -> Request:
+        if sampling.thinking_token_budget is not None:
+            raise RequestError("thinking_token_budget", "is only supported in chat")
         return self._request("prompt", prompt, sampling, stream, DEFAULT_MAX_TOKENS)
 
     def requests(

@@ -3,7 +3,9 @@
 The ids are always those that the tokenizer gives for the whole text in one call.
 """
 
+import ctypes
 import hashlib
+import platform
 import re
 import threading
 from array import array
@@ -20,6 +22,7 @@ _SHORTEST_SEGMENT = 256  # characters; a shorter one is not worth a call of its 
 _ENTRY_COST = 64  # what a cache entry takes besides its ids, in ids
 _WINDOW = 2**14  # characters that are counted at a time
 _WORTH_COUNTING = 2**17  # bytes
+_WORTH_TRIMMING = 2**16  # bytes
 _TAG = re.compile(r"[<\[][^<>\[\]]{1,64}[>\]]")
 
 
@@ -43,6 +46,8 @@ class Budget:
         try:
             yield
         finally:
+            if size > _WORTH_TRIMMING and platform.libc_ver()[0] == "glibc":
+                ctypes.CDLL(None).malloc_trim(0)  # or each thread would keep what it has freed
             with self._freed:
                 self._free += size
                 self._freed.notify_all()

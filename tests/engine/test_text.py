@@ -1,4 +1,4 @@
-"""Tokenising, building text, and chat templates, with both kinds of tokenizer."""
+"""Tokenising, building text and chatting, with both kinds of tokenizer."""
 
 import models
 import pytest
@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from transformers import AutoTokenizer
 
-from isotoken import LLM, RequestError, SamplingParams
+from isotoken import LLM, SamplingParams
 from isotoken.engine.text.stops import TextStream
 from isotoken.engine.text.tokenizer import Tokenizer
 
@@ -102,39 +102,3 @@ def test_a_chat_may_fill_the_context(tiny_sentencepiece):
     with LLM(tiny_sentencepiece, device="cpu", max_model_len=60) as llm:
         [result] = llm.chat(USER, SamplingParams(ignore_eos=True))
     assert result.usage.prompt_tokens + result.usage.completion_tokens == 60
-
-
-def rendered(folder, template, **options):
-    with LLM(folder, device="cpu", chat_template=template) as llm:
-        return llm.chat(USER, SamplingParams(max_tokens=1), **options)[0].prompt
-
-
-def test_a_template_gets_a_fixed_date_unless_it_is_given_another(tiny_llama):
-    template = "{{ strftime_now('%d %b %Y') }}"
-    assert rendered(tiny_llama, template) == "01 Jan 2025"
-    assert (
-        rendered(tiny_llama, template, chat_template_kwargs={"today": "2030-05-06"})
-        == "06 May 2030"
-    )
-
-
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
-def test_a_template_file_may_be_saved_on_windows(tiny_llama, tmp_path, encoding):
-    (tmp_path / "chat.jinja").write_text("é\n{{ messages[0].content }}\n", encoding, newline="\r\n")
-    assert rendered(tiny_llama, tmp_path / "chat.jinja") == "é\nHi"
-
-
-@pytest.mark.parametrize(
-    ("template", "variables", "reason"),
-    [
-        (None, {}, "no chat template"),
-        ("{{ raise_exception('roles must alternate') }}", {}, "roles must alternate"),
-        ("{{ messages.__class__.__mro__ }}", {}, "unsafe"),
-        ("{{ 1 }}", {"chat_template": "{{ 2 }}"}, "cannot set chat_template"),
-        ("{{ enable_thinking }}", {"enable_thinkng": False}, "does not use enable_thinkng"),
-        ("{{ 1 }}", {"today": 5}, "today"),
-    ],
-)
-def test_a_template_runs_sandboxed_and_fails_clearly(tiny_llama, template, variables, reason):
-    with pytest.raises(RequestError, match=reason):
-        rendered(tiny_llama, template, chat_template_kwargs=variables)

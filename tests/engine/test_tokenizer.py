@@ -172,6 +172,10 @@ def test_whatever_overflows_the_context_has_openais_code(plain, prompt, fields):
     assert str(error).endswith("maximum context length is 100 tokens, the reply included")
 
 
+def test_a_thinking_budget_is_refused_outside_chat(plain):
+    assert refusal(plain, "tea", thinking_token_budget=0).param == "thinking_token_budget"
+
+
 def test_an_error_about_one_of_many_names_its_index(plain):
     assert str(refusal(plain, "tea", "", "tea")) == "prompt: has no tokens (prompt 1)"
     error = refusal(plain, [5], [5], [5] * 999)
@@ -243,7 +247,7 @@ ADDED = st.builds(
     rstrip=st.booleans(),
     normalized=RARELY,
     special=st.booleans(),
-)
+).filter(lambda token: not (token.lstrip and token.content.isspace()))  # the backend panics
 STYLES = {
     "byte-level": (normalizers.NFKC(), pre_tokenizers.ByteLevel(add_prefix_space=True)),
     "prepended": (normalizers.Sequence([normalizers.Strip(), normalizers.Prepend("▁")]), None),
