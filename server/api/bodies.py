@@ -23,6 +23,8 @@ def _prompt_shape(prompt: Any) -> str:
     )
 
 
+Seed = Annotated[int, Field(ge=-(2**63), lt=2**64)]
+
 _Several = Field(max_length=MAX_PROMPTS, fail_fast=True)
 Prompts = Annotated[
     Annotated[Text, Tag("(text)")]
@@ -39,12 +41,16 @@ class Addressed(Options):
     model: str | None = None
     system_fingerprint: str | None = None  # refuse the request unless the server's is this
 
+    def unstreamed(self) -> Self:
+        streams = "stream" in type(self).model_fields
+        return self.model_copy(update={"stream": False}) if streams else self
+
 
 class StreamOptions(Options):
     NEUTRAL: ClassVar = {"include_obfuscation": [False]}
 
     include_usage: bool = False
-    continuous_usage_stats: bool = False
+    continuous_usage_stats: bool = False  # with `include_usage`
 
 
 class GenerationBody(SamplingParams, Addressed):
@@ -88,7 +94,7 @@ class GenerationBody(SamplingParams, Addressed):
 
     stream: bool = False
     stream_options: StreamOptions | None = None
-    return_token_ids: bool = False
+    return_token_ids: bool | None = None  # true if the model has no tokenizer, and else false
     return_tokens_as_token_ids: bool = False
 
     @model_validator(mode="after")

@@ -1,74 +1,66 @@
 """`POST /v1/completions`."""
 
-from collections.abc import Sequence
-
-from fastapi import APIRouter, Response
+from collections.abc import Iterable
+from itertools import chain
 
 from ...engine.intake import Intake
-from ...engine.request import Completion, PromptLogprobs
-from ..http.guards import GuardedRoute
-from ..http.respond import reply_to
-from ..http.service import TheService
+from ...engine.request import PromptLogprobs
 from .bodies import CompletionBody
-from .logprobs import Speller, finite
+from .endpoint import Endpoint
+from .logprobs import finite
+from .pieces import spread
+from .render import ChoicesExchange, Part, row_weight
 from .replies import Choice, TextChoice, TextLogprobs, TextReply
 
-router = APIRouter(route_class=GuardedRoute)
 
-
-@router.post("/v1/completions", response_model=TextReply)
-async def create_completion(body: CompletionBody, service: TheService) -> Response:
-    """Continue one prompt or several. With `stream`, the reply is server-sent events."""
-    return await reply_to(body, service, lambda: TextFormat(service.intake, body))
-
-
-class TextFormat:
+class TextExchange(ChoicesExchange):
     id_prefix = "cmpl"
     object_name = chunk_name = "text_completion"
 
     def __init__(self, intake: Intake, body: CompletionBody) -> None:
-        pairs = zip(body.prompts, body.per_prompt(len(body.prompts)), strict=True)
-        self.requests = [
-            intake.request(prompt, sampling, body.stream) for prompt, sampling in pairs
-        ]
+        prompts = body.prompts
+        requests = intake.requests(prompts, body.per_prompt(len(prompts)), body.stream)
+        super().__init__(intake, body, requests)
         self._echoes = [
             intake.echo(prompt, request) if request.sampling.echo else ("", [])
-            for prompt, request in zip(body.prompts, self.requests, strict=True)
+            for prompt, request in zip(prompts, requests, strict=True)
         ]
-        self._speller = Speller(intake.tokenizer, body.return_tokens_as_token_ids)
 
-    def choice(
-        self,
-        base: Choice,
-        output: Completion,
-        prompt: int,
-        scores: PromptLogprobs | None,
-        first: bool,
-    ) -> TextChoice:
-        echo, echo_offsets = self._echoes[prompt]
-        logprobs = None
-        if output.token_logprobs is not None and output.top_logprobs is not None:
-            logprobs = TextLogprobs(tokens=[], token_logprobs=[], top_logprobs=[], text_offset=[])
-            if first and scores is not None:
-                tokens = self.requests[prompt].prompt
-                self._extend(logprobs, tokens, scores.token_logprobs, scores.top_logprobs)
-                logprobs["text_offset"] += echo_offsets
-            self._extend(logprobs, output.token_ids, output.token_logprobs, output.top_logprobs)
-            logprobs["text_offset"] += [len(echo) + offset for offset in output.text_offsets]
-        return {**base, "text": echo + output.text if first else output.text, "logprobs": logprobs}
+    def choice(self, part: Part) -> TextChoice:
+        echo = self._echoes[part.prompt][0] if part.first else ""
+        return {**part.base, "text": echo + part.output.text, "logprobs": self._logprobs(part)}
 
-    def chunks(self, choice: TextChoice, first: bool) -> list[TextChoice]:
-        return [choice]
+    def chunks(self, part: Part) -> Iterable[tuple[Choice, int]]:
+        return [(self.choice(part), len(part.output.token_ids))]
 
-    def _extend(
-        self,
-        logprobs: TextLogprobs,
-        tokens: list[int],
-        values: Sequence[float | None],
-        tops: Sequence[dict[int, float] | None],
-    ) -> None:
-        for token, value, top in zip(tokens, values, tops, strict=True):
-            logprobs["tokens"].append(self._speller.spell(token))
-            logprobs["token_logprobs"].append(None if value is None else finite(value))
-            keyed = None if value is None else self._speller.keyed(top or {}, token, value)
-            logprobs["top_logprobs"].append(keyed)
+    def _logprobs(self, part: Part) -> TextLogprobs | None:
+        output = part.output
+        if output.token_logprobs is None or output.top_logprobs is None:
+            return None
+        request = self.requests[part.prompt]
+        echo, echo_offsets = self._echoes[part.prompt]
+        scores = part.scores if part.first and part.scores else PromptLogprobs([], [])
+        scored = len(scores.token_logprobs)
+        tokens = request.prompt[:scored] + output.token_ids
+        values = [*scores.token_logprobs, *output.token_logprobs]
+        rows = zip(tokens, values, chain(scores.top_logprobs, output.top_logprobs), strict=True)
+        tops = (
+            None if value is None else self.speller.keyed(top or {}, token, value)
+            for token, value, top in rows
+        )
+        return TextLogprobs(
+            tokens=spread(map(self.speller.spell, tokens), len(tokens)),
+            token_logprobs=spread((v if v is None else finite(v) for v in values), len(tokens)),
+            top_logprobs=spread(tops, len(tokens), row_weight(request)),
+            text_offset=echo_offsets[:scored] + [len(echo) + at for at in output.text_offsets],
+        )
+
+
+ENDPOINT = Endpoint(
+    path="/v1/completions",
+    name="create_completion",
+    description="Continue one prompt or several. With `stream`, the reply is server-sent events.",
+    reply=TextReply,
+    body=CompletionBody,
+    prepare=TextExchange,
+)

@@ -1,11 +1,9 @@
-"""Every error leaves in OpenAI's shape."""
+"""The error that a client is given. It holds OpenAI's shape, from which the others are made."""
 
-import json
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from typing import Any
 
-from fastapi import FastAPI, HTTPException, Request, Response
-from fastapi.exceptions import RequestValidationError
-from starlette.exceptions import HTTPException as StarletteError
+from fastapi import HTTPException
 
 from ...engine.request import Failure
 from ...sampler.errors import RequestError
@@ -13,6 +11,7 @@ from ...sampler.options import first_problem
 from .replies import ErrorReply
 
 _TYPES = {401: "authentication_error", 429: "rate_limit_error"}
+_CODES = {"extra_forbidden": "unknown_parameter", "missing": "missing_required_parameter"}
 _LONGEST = 1000  # characters of a message, which may quote the request
 
 
@@ -36,9 +35,6 @@ class ApiError(HTTPException):
             }
         }
 
-    def response(self) -> Response:
-        return Response(json.dumps(self.reply), self.status_code, self.headers, "application/json")
-
 
 def _printable(text: str) -> str:
     return text[:_LONGEST].encode(errors="backslashreplace").decode()
@@ -48,24 +44,13 @@ def failed(failure: Failure) -> ApiError:
     return ApiError(500 if failure.param is None else 400, failure.message, failure.param)
 
 
-def _translated(error: Exception) -> ApiError:
-    if isinstance(error, RequestValidationError):
-        first = error.errors()[0]
-        if isinstance(first.get("input"), bytes):
-            return ApiError(400, "send the body as JSON, with Content-Type: application/json")
-        error = first_problem([{**first, "loc": first["loc"][1:]}])  # each starts with "body"
-    if isinstance(error, RequestError):
-        return ApiError(400, str(error), None if error.param == "body" else error.param)
-    if isinstance(error, ApiError):
-        return error
-    if isinstance(error, StarletteError):
-        return ApiError(error.status_code, error.detail, headers=error.headers)
-    return ApiError(500, "internal error; the server's log has the details")
+def refused(error: RequestError) -> ApiError:
+    return ApiError(400, str(error), None if error.param == "body" else error.param, error.code)
 
 
-def handle_errors(app: FastAPI) -> None:
-    async def handler(request: Request, error: Exception) -> Response:
-        return _translated(error).response()
-
-    for kind in RequestValidationError, RequestError, StarletteError, Exception:
-        app.add_exception_handler(kind, handler)
+def invalid(errors: Sequence[Mapping[str, Any]]) -> RequestError:
+    """The first of pydantic's errors, under OpenAI's code for its kind."""
+    problem = first_problem(errors)
+    kind = errors[0]["type"]
+    usual = _CODES.get(kind, "invalid_type" if kind.endswith("_type") else "invalid_value")
+    return RequestError(problem.param, problem.problem, problem.code or usual)

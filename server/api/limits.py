@@ -1,7 +1,44 @@
 """What one HTTP request may ask for. Each limit is above real use, and bounds our memory."""
 
+from ...engine.request import Request
+from ...sampler.errors import RequestError
+
 MAX_BODY_BYTES = 16 * 2**20
 MAX_JSON_DEPTH = 64
 MAX_JSON_CONTAINERS = 200_000  # arrays and objects
 MAX_PROMPTS = 2048
 MAX_CANDIDATES = 4096  # prompts times `best_of` or `n`
+MAX_REPLY_TOKENS = 2**25  # over all choices, with the prompts that they echo
+MAX_REPLY_TOP_LOGPROBS = 2**23
+
+
+def check_reply(requests: list[Request]) -> None:
+    """Refuse what could outgrow a limit if every choice ran to its `max_tokens`."""
+    tokens = list(map(_most_tokens, requests))
+    if sum(tokens) > MAX_REPLY_TOKENS:
+        raise _too_large("max_tokens", f"{sum(tokens)} tokens", MAX_REPLY_TOKENS)
+    tops = sum(n * (each.sampling.logprobs or 0) for n, each in zip(tokens, requests, strict=True))
+    if tops > MAX_REPLY_TOP_LOGPROBS:
+        raise _too_large("logprobs", f"{tops} top logprobs", MAX_REPLY_TOP_LOGPROBS)
+
+
+def shortened(requests: list[Request]) -> int | None:
+    """A `max_tokens` within the limits, for a chat that has none and could outgrow them."""
+    if len(requests) != 1 or requests[0].sampling.max_tokens is not None:
+        return None
+    [request] = requests
+    tops = request.sampling.logprobs
+    tokens = MAX_REPLY_TOP_LOGPROBS // tops if tops else MAX_REPLY_TOKENS
+    most = tokens // request.sampling.candidates
+    return most if most < request.max_tokens else None
+
+
+def _most_tokens(request: Request) -> int:
+    sampling = request.sampling
+    echoed = len(request.prompt) * sampling.n if sampling.echo else 0
+    return echoed + request.max_tokens * sampling.candidates
+
+
+def _too_large(param: str, size: str, limit: int) -> RequestError:
+    problem = f"the reply could hold {size} over all choices, and the limit is {limit}"
+    return RequestError(param, f"{problem}; split the request", "reply_too_large")

@@ -1,91 +1,152 @@
-"""Turn the engine's updates into a route's reply. Serving, recording and verifying share this."""
+"""Replies that are a list of choices, as those of completions and chat are: whole, or in chunks."""
 
+from abc import ABC, abstractmethod
 from collections import defaultdict
-from collections.abc import Sequence
-from dataclasses import replace
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, replace
 from itertools import chain
-from typing import Any, Protocol
+from typing import Any, ClassVar
 
+from ...engine.intake import Intake
 from ...engine.request import Completion, PromptLogprobs, Request, Update, Usage
-from .bodies import GenerationBody
+from .bodies import GenerationBody, StreamOptions
+from .endpoint import Event, Stamp, Stream
+from .errors import ApiError
+from .logprobs import Speller
+from .pieces import spread
 from .replies import Choice, UsageShape, usage_shape
 
-
-class Format(Protocol):
-    """What differs between completions and chat."""
-
-    id_prefix: str
-    object_name: str
-    chunk_name: str
-    requests: list[Request]
-
-    def choice(
-        self,
-        base: Choice,
-        output: Completion,
-        prompt: int,
-        scores: PromptLogprobs | None,
-        first: bool,
-    ) -> Choice:
-        """An output in this route's shape.
-
-        `prompt` is its prompt's place in the request. `first` marks a choice's first output.
-        """
-
-    def chunks(self, choice: Any, first: bool) -> Sequence[Choice]:
-        """What stands for a result of `choice` in a stream: an entry for each chunk."""
+_DONE = Event(b"[DONE]")
 
 
-class Renderer:
-    """Renders each update of one reply, in the order that they came."""
+@dataclass(frozen=True)
+class Part:
+    """A whole choice or, in a stream, what one has gained."""
 
-    def __init__(self, body: GenerationBody, format_: Format, stream: bool) -> None:
-        self._body = body
-        self._format = format_
-        self._stream = stream
-        self._places = {request.id: place for place, request in enumerate(format_.requests)}
+    base: Choice  # the fields that both routes have
+    output: Completion
+    prompt: int  # its prompt's place in the request
+    scores: PromptLogprobs | None
+    first: bool  # of its choice
+
+
+class ChoicesExchange(ABC):
+    """An `Exchange`, but for what differs between completions and chat."""
+
+    id_prefix: ClassVar[str]
+    object_name: ClassVar[str]
+    chunk_name: ClassVar[str]
+
+    def __init__(self, intake: Intake, body: GenerationBody, requests: list[Request]) -> None:
+        self.body = body
+        self.requests = requests
+        self.speller = Speller(intake.tokenizer, body.return_tokens_as_token_ids)
+        asked = body.return_token_ids
+        self.returns_ids = intake.tokenizer is None if asked is None else asked
+
+    @abstractmethod
+    def choice(self, part: Part) -> Choice:
+        """A whole choice, in this route's shape."""
+
+    @abstractmethod
+    def chunks(self, part: Part) -> Iterable[tuple[Choice, int]]:
+        """The choice of each chunk that stands for `part`, and how many tokens it carries."""
+
+    def heading(self) -> Mapping[str, Any]:
+        """Further fields of the whole reply, and of a stream's first chunk."""
+        return {}
+
+    def whole(self, stamp: Stamp, results: list[Update]) -> Mapping[str, Any]:
+        tally = _Tally(self)
+        parts = sorted(chain.from_iterable(map(tally.parts, results)), key=_index)
+        # This also counts the candidates that lost.
+        tally.tokens = sum(update.usage.completion_tokens for update in results if update.usage)
+        choices = spread(map(self.choice, parts), len(parts), max(map(self._weight, parts)))
+        envelope = stamp.envelope(self.id_prefix, self.object_name)
+        return {**envelope, "choices": choices, "usage": tally.usage(), **self.heading()}
+
+    def stream(self, stamp: Stamp) -> Stream | None:
+        return _Chunks(self, stamp) if self.body.stream else None
+
+    def _weight(self, part: Part) -> int:
+        request = self.requests[part.prompt]
+        shows_prompt = request.sampling.echo or self.returns_ids
+        tokens = len(part.output.token_ids) + len(request.prompt) * shows_prompt
+        return max(tokens, 1) * row_weight(request)
+
+
+def row_weight(request: Request) -> int:
+    """For `spread`: a token, and its top logprobs."""
+    return 1 + (request.sampling.logprobs or 0)
+
+
+def _index(part: Part) -> int:
+    return part.base["index"]
+
+
+class _Tally:
+    """Reads each update of one reply, in the order that they came."""
+
+    def __init__(self, exchange: ChoicesExchange) -> None:
+        self.tokens = 0  # of the completions
+        self._exchange = exchange
+        self._places = {request.id: place for place, request in enumerate(exchange.requests)}
         self._scores: dict[int, PromptLogprobs] = {}  # by the prompt's place
         self._begun: set[int] = set()  # choices, by index
-        self._prompt_tokens = sum(len(request.prompt) for request in format_.requests)
-        self._completion_tokens = self._cached_tokens = 0
+        self._prompt_tokens = sum(len(request.prompt) for request in exchange.requests)
+        self._cached_tokens = 0
 
-    def choices(self, update: Update) -> list[Choice]:
+    def parts(self, update: Update) -> Iterator[Part]:
+        exchange = self._exchange
         place = self._places[update.request_id]
-        choices = list[Choice]()
         if update.prompt_logprobs is not None:
             self._scores[place] = update.prompt_logprobs
-        self._count(update)
+        if update.usage is not None:
+            self._cached_tokens += update.usage.cached_tokens
         for output in update.outputs:
-            index = place * self._body.n + output.index
+            index = place * exchange.body.n + output.index
             first = index not in self._begun
             self._begun.add(index)
             base = Choice(index=index, finish_reason=output.finish_reason, seed=output.seed)
-            if self._body.return_token_ids:
+            if exchange.returns_ids:
                 base["token_ids"] = output.token_ids
                 if first:
-                    base["prompt_token_ids"] = self._format.requests[place].prompt
-            choice = self._format.choice(base, output, place, self._scores.get(place), first)
-            choices += self._format.chunks(choice, first) if self._stream else [choice]
-        return choices
+                    base["prompt_token_ids"] = exchange.requests[place].prompt
+            yield Part(base, output, place, self._scores.get(place), first)
 
     def usage(self) -> UsageShape:
-        return usage_shape(Usage(self._prompt_tokens, self._completion_tokens, self._cached_tokens))
-
-    def _count(self, update: Update) -> None:
-        if update.usage is not None:
-            self._cached_tokens += update.usage.cached_tokens
-        if self._stream or update.usage is None:
-            self._completion_tokens += sum(len(output.token_ids) for output in update.outputs)
-        else:  # which also counts the candidates that lost
-            self._completion_tokens += update.usage.completion_tokens
+        return usage_shape(Usage(self._prompt_tokens, self.tokens, self._cached_tokens))
 
 
-def whole_reply(body: GenerationBody, format_: Format, results: list[Update]) -> dict[str, Any]:
-    """An unstreamed reply, less its envelope, from one update for each prompt."""
-    renderer = Renderer(body, format_, stream=False)
-    choices = [choice for update in results for choice in renderer.choices(update)]
-    choices.sort(key=lambda choice: choice["index"])
-    return {"choices": choices, "usage": renderer.usage()}
+class _Chunks:
+    def __init__(self, exchange: ChoicesExchange, stamp: Stamp) -> None:
+        self._exchange = exchange
+        self._tally = _Tally(exchange)
+        self._options = exchange.body.stream_options or StreamOptions()
+        self._envelope = stamp.envelope(exchange.id_prefix, exchange.chunk_name)
+        self._heading = exchange.heading()
+
+    def opening(self) -> Iterable[Event]:
+        return ()
+
+    def events(self, update: Update) -> Iterator[Event]:
+        options = self._options
+        for part in self._tally.parts(update):
+            for choice, tokens in self._exchange.chunks(part):
+                self._tally.tokens += tokens
+                chunk = {**self._envelope, "choices": [choice], **self._heading}
+                self._heading = {}
+                if options.include_usage:
+                    chunk["usage"] = self._tally.usage() if options.continuous_usage_stats else None
+                yield Event(chunk)
+
+    def closing(self) -> Iterator[Event]:
+        if self._options.include_usage:
+            yield Event({**self._envelope, "choices": [], "usage": self._tally.usage()})
+        yield _DONE
+
+    def failure(self, error: ApiError) -> Iterable[Event]:
+        return Event(error.reply), _DONE
 
 
 def joined(updates: list[Update]) -> list[Update]:

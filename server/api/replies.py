@@ -1,5 +1,6 @@
-"""The shapes of replies: OpenAI's, with a few fields added."""
+"""The shapes of replies: OpenAI's, with a few fields added. An `Iterable` is a list in JSON."""
 
+from collections.abc import Iterable
 from typing import Literal, NotRequired
 
 from typing_extensions import TypedDict  # pydantic needs this one before Python 3.12
@@ -55,9 +56,9 @@ class Envelope(TypedDict):
 
 
 class TextLogprobs(TypedDict):
-    tokens: list[str]
-    token_logprobs: list[float | None]
-    top_logprobs: list[dict[str, float] | None]
+    tokens: Iterable[str]
+    token_logprobs: Iterable[float | None]
+    top_logprobs: Iterable[dict[str, float] | None]
     text_offset: list[int]
 
 
@@ -82,7 +83,7 @@ class ChatLogprob(TopLogprob):
 
 
 class ChatLogprobs(TypedDict):
-    content: list[ChatLogprob]
+    content: Iterable[ChatLogprob]
     refusal: None
 
 
@@ -101,6 +102,7 @@ class ChatChoice(Choice):
 class ChatReply(Envelope):
     choices: list[ChatChoice]
     usage: UsageShape
+    prompt_token_ids: NotRequired[list[int]]
 
 
 class ScoreShape(TypedDict):
@@ -112,7 +114,7 @@ class ScoreShape(TypedDict):
 class SelectReply(Envelope):
     index: int
     text: str
-    scores: list[ScoreShape]
+    scores: Iterable[ScoreShape]
     usage: UsageShape
 
 

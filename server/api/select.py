@@ -1,61 +1,48 @@
 """`POST /v1/select`."""
 
-import time
-from collections.abc import AsyncIterator
-from typing import Any
-
-from fastapi import APIRouter, Response
-from fastapi.responses import JSONResponse
-from starlette.concurrency import run_in_threadpool
-from starlette.types import Send
-
-from ...engine.request import Request, Update
-from ..http.guards import GuardedRoute
-from ..http.pending import Pending, prepared
-from ..http.service import Service, TheService
+from ...engine.intake import Intake
+from ...engine.request import ChoiceScore, Update
 from .bodies import SelectBody
+from .endpoint import Endpoint, Stamp
 from .logprobs import finite
+from .pieces import spread
 from .replies import ScoreShape, SelectReply, usage_shape
 
-OBJECT_NAME = "selection"
 
-router = APIRouter(route_class=GuardedRoute)
+class SelectExchange:
+    def __init__(self, intake: Intake, body: SelectBody) -> None:
+        self.body = body
+        self.requests = [intake.select_request(body)]
 
+    def whole(self, stamp: Stamp, results: list[Update]) -> SelectReply:
+        [selection] = [update.selection for update in results if update.selection]
+        longest = max(len(each.token_ids) for each in selection.scores)
+        return {
+            **stamp.envelope("select", "selection"),
+            "index": selection.index,
+            "text": selection.text,
+            "scores": spread(map(_score, selection.scores), len(selection.scores), longest),
+            "usage": usage_shape(selection.usage),
+        }
 
-@router.post("/v1/select", response_model=SelectReply)
-async def select(body: SelectBody, service: TheService) -> Response:
-    """Score each choice as a continuation of a prompt or a conversation, and name the best."""
-    arrived = time.monotonic()
-    request = await prepared(body, service, lambda: service.intake.select_request(body))
-    return _Answer(service, body, request, arrived)
-
-
-def whole_reply(results: list[Update]) -> dict[str, Any]:
-    """The reply, less its envelope."""
-    [selection] = [update.selection for update in results if update.selection]
-    scores = [
-        ScoreShape(
-            score=finite(each.score),
-            token_ids=each.token_ids,
-            token_logprobs=list(map(finite, each.token_logprobs)),
-        )
-        for each in selection.scores
-    ]
-    best = {"index": selection.index, "text": selection.text}
-    return {**best, "scores": scores, "usage": usage_shape(selection.usage)}
+    def stream(self, stamp: Stamp) -> None:
+        return None
 
 
-class _Answer(Pending):
-    def __init__(
-        self, service: Service, body: SelectBody, request: Request, arrived: float
-    ) -> None:
-        super().__init__(service, [request], arrived)
-        self._body = body
-        self._envelope = service.envelope("select", OBJECT_NAME)
+def _score(choice: ChoiceScore) -> ScoreShape:
+    logprobs = list(map(finite, choice.token_logprobs))
+    return {
+        "score": finite(choice.score),
+        "token_ids": choice.token_ids,
+        "token_logprobs": logprobs,
+    }
 
-    async def answer(self, updates: AsyncIterator[Update], send: Send) -> Response:
-        results = [update async for update in updates]
-        reply = {**self._envelope, **whole_reply(results)}
-        if self._recorder:
-            await run_in_threadpool(self._recorder.keep, self._body, self._requests, results, reply)
-        return JSONResponse(reply)
+
+ENDPOINT = Endpoint(
+    path="/v1/select",
+    name="select",
+    description="Score each choice as a continuation of a prompt or a chat, and name the best.",
+    reply=SelectReply,
+    body=SelectBody,
+    prepare=SelectExchange,
+)

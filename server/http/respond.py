@@ -1,99 +1,162 @@
-"""Send a reply, whole or as a stream. With a recorder, no reply ends before it is recorded."""
+"""Hand an exchange to the engine and send its reply, whole or as a stream.
 
-import json
-import time
-from collections.abc import AsyncIterator, Callable
+Work is freed as soon as the client leaves. With a recorder, no reply ends before it is recorded.
+The event loop renders no more than a chunk at a time, so a large reply holds up no other.
+"""
+
+import asyncio
+from collections.abc import AsyncIterator, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from itertools import chain
 
 from fastapi import Response
 from starlette.concurrency import run_in_threadpool
-from starlette.types import Send
+from starlette.types import Receive, Scope, Send
 
 from ...engine.request import Update
-from ..api.bodies import GenerationBody, StreamOptions
+from ..api.endpoint import Endpoint, Event, Exchange, Stamp, Stream
 from ..api.errors import ApiError
-from ..api.render import Format, Renderer, joined, whole_reply
-from ..api.replies import UsageShape
-from .pending import Pending, prepared
+from ..api.pieces import encoded
+from ..api.render import joined
 from .service import Service
 
+_CHUNK = 2**16  # bytes
+_JSON = b"content-type", b"application/json"
 _STREAM_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
     (b"cache-control", b"no-cache"),
     (b"x-accel-buffering", b"no"),  # or nginx would hold the chunks back
 ]
-_encode = json.JSONEncoder(separators=(",", ":"), allow_nan=False).encode
+# Large replies take turns on one thread, since each busy thread delays the loop's turn at the GIL.
+_RENDERER = ThreadPoolExecutor(1, "render")
 
 
-async def reply_to(
-    body: GenerationBody, service: Service, prepare: Callable[[], Format]
-) -> Response:
-    arrived = time.monotonic()
-    return Reply(service, body, await prepared(body, service, prepare), arrived)
-
-
-class Reply(Pending):
+class Reply(Response):
     def __init__(
-        self, service: Service, body: GenerationBody, format_: Format, arrived: float
+        self, service: Service, endpoint: Endpoint, exchange: Exchange, stamp: Stamp, arrived: float
     ) -> None:
-        super().__init__(service, format_.requests, arrived)
-        self._body = body
-        self._format = format_
-        self._options = body.stream_options or StreamOptions()
-        name = format_.chunk_name if body.stream else format_.object_name
-        self._envelope = service.envelope(format_.id_prefix, name)
+        super().__init__()
+        self._service = service
+        self._endpoint = endpoint
+        self._exchange = exchange
+        self._stamp = stamp
+        self._arrived = arrived
 
-    async def answer(self, updates: AsyncIterator[Update], send: Send) -> Response | None:
-        if self._body.stream:
-            await self._stream(self._recorded(updates) if self._recorder else updates, send)
-            return None
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        with self._service.bridge.submit(self._exchange.requests, self._arrived) as news:
+            stream = self._exchange.stream(self._stamp)
+            answer = self._stream(stream, news, send) if stream else self._whole(news, send)
+            working = asyncio.create_task(answer)
+            leaving = asyncio.create_task(_hang_up(receive))
+            try:
+                done, _ = await asyncio.wait(
+                    [working, leaving], return_when=asyncio.FIRST_COMPLETED
+                )
+            finally:
+                working.cancel()
+                leaving.cancel()
+        if working in done:
+            working.result()
+
+    async def _whole(self, updates: AsyncIterator[Update], send: Send) -> None:
         results = [update async for update in updates]
-        content = await run_in_threadpool(lambda: _encode(self._whole(results)))  # may take long
-        return Response(content, media_type="application/json")
+        if self._service.recorder:
+            chunks = _each(await self._record(results))
+        else:
+            chunks = self._rendered(results)
+        first = await anext(chunks)
+        if len(first) < _CHUNK:
+            headers = [_JSON, (b"content-length", b"%d" % len(first))]
+            await send({"type": "http.response.start", "status": 200, "headers": headers})
+            await _write(send, first, more=False)
+            return
+        await send({"type": "http.response.start", "status": 200, "headers": [_JSON]})
+        await _write(send, first)
+        async for chunk in chunks:
+            await _write(send, chunk)
+        await _write(send, b"", more=False)
 
-    def _whole(self, results: list[Update]) -> dict[str, object]:
-        """The unstreamed reply, recorded. It blocks, so it runs on a thread."""
-        envelope = {**self._envelope, "object": self._format.object_name}
-        reply = envelope | whole_reply(self._body, self._format, results)
-        if self._recorder:
-            self._recorder.keep(self._body, self._requests, results, reply)
-        return reply
+    async def _stream(self, stream: Stream, updates: AsyncIterator[Update], send: Send) -> None:
+        await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
+        try:
+            await _send_events(stream.opening(), send)
+            async for update in self._recorded(updates) if self._service.recorder else updates:
+                await _send_events(stream.events(update), send)
+            await _send_events(stream.closing(), send)
+        except ApiError as error:  # the status has gone out, so the error is an event
+            await _send_events(stream.failure(error), send)
+        await _write(send, b"", more=False)
 
     async def _recorded(self, updates: AsyncIterator[Update]) -> AsyncIterator[Update]:
         """Hold back the update with the last finish reason: a client may read no further."""
         seen = []
-        unfinished = len(self._requests)
+        unfinished = len(self._exchange.requests)
         async for update in updates:
             seen.append(update)
             unfinished -= update.last
             if not unfinished:
-                await run_in_threadpool(lambda: self._whole(joined(seen)))
+                await self._record(await run_in_threadpool(joined, seen))
             yield update
 
-    async def _stream(self, updates: AsyncIterator[Update], send: Send) -> None:
-        renderer = Renderer(self._body, self._format, stream=True)
-        await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
+    async def _record(self, results: list[Update]) -> list[bytes]:
+        """The unstreamed reply, once it is recorded. A client that leaves meanwhile cancels it."""
+        recorder = self._service.recorder
+        assert recorder is not None
+        reply = [chunk async for chunk in self._rendered(results)]
         try:
-            async for update in updates:
-                if update.prompt_logprobs is None:
-                    events = self._events(renderer, update)
-                else:
-                    events = await run_in_threadpool(self._events, renderer, update)
-                await send({"type": "http.response.body", "body": events, "more_body": True})
-            ending = b""
-            if self._options.include_usage:
-                ending = _event({**self._envelope, "choices": [], "usage": renderer.usage()})
-        except ApiError as error:  # the status has gone out, so the error is an event
-            ending = _event(error.reply)
-        await send({"type": "http.response.body", "body": ending + b"data: [DONE]\n\n"})
+            await run_in_threadpool(recorder.keep, self._endpoint, self._exchange, results, reply)
+        except ApiError:
+            self._service.metrics.failed.inc(len(self._exchange.requests))
+            raise
+        return reply
 
-    def _events(self, renderer: Renderer, update: Update) -> bytes:
-        choices = renderer.choices(update)
-        options = self._options
-        usage: dict[str, UsageShape | None] = {}
-        if options.include_usage or options.continuous_usage_stats:
-            usage["usage"] = renderer.usage() if options.continuous_usage_stats else None
-        return b"".join(_event({**self._envelope, "choices": [one], **usage}) for one in choices)
+    async def _rendered(self, results: list[Update]) -> AsyncIterator[bytes]:
+        pieces = await run_in_threadpool(
+            lambda: encoded(self._exchange.whole(self._stamp, results))
+        )
+        async for chunk in _chunks(pieces):
+            yield chunk
 
 
-def _event(data: object) -> bytes:
-    return f"data: {_encode(data)}\n\n".encode()
+async def _chunks(pieces: Iterator[bytes]) -> AsyncIterator[bytes]:
+    """All but the last have at least `_CHUNK` bytes."""
+    chunk = _take(pieces)
+    while len(chunk) >= _CHUNK:
+        yield chunk
+        chunk = await asyncio.wrap_future(_RENDERER.submit(_take, pieces))
+    if chunk:
+        yield chunk
+
+
+def _take(pieces: Iterator[bytes]) -> bytes:
+    chunk = bytearray()
+    for piece in pieces:
+        chunk += piece
+        if len(chunk) >= _CHUNK:
+            break
+    return bytes(chunk)
+
+
+async def _send_events(events: Iterable[Event], send: Send) -> None:
+    async for chunk in _chunks(chain.from_iterable(map(_framed, events))):
+        await _write(send, chunk)
+
+
+def _framed(event: Event) -> Iterable[bytes]:
+    head = b"data: " if event.name is None else b"event: %s\ndata: " % event.name.encode()
+    data = [event.data] if isinstance(event.data, bytes) else encoded(event.data)
+    return chain([head], data, [b"\n\n"])
+
+
+async def _write(send: Send, chunk: bytes, more: bool = True) -> None:
+    await send({"type": "http.response.body", "body": chunk, "more_body": more})
+
+
+async def _each(chunks: Iterable[bytes]) -> AsyncIterator[bytes]:
+    for chunk in chunks:
+        yield chunk
+
+
+async def _hang_up(receive: Receive) -> None:
+    while (await receive())["type"] != "http.disconnect":
+        pass

@@ -1,7 +1,6 @@
 """What the routes share: the model's identity, its intake and the bridge to its engine."""
 
 import time
-import uuid
 from collections.abc import Collection
 from dataclasses import dataclass, field
 from typing import Annotated
@@ -11,7 +10,6 @@ from fastapi import Depends, Request
 from ...engine.intake import Intake
 from ..api.bodies import Addressed
 from ..api.errors import ApiError
-from ..api.replies import Envelope
 from ..bridge.bridge import Admission
 from ..bridge.metrics import Metrics
 from ..record.recorder import Recorder
@@ -28,15 +26,6 @@ class Service:
     recorder: Recorder | None = None
     seed: int | None = None  # for requests that bring none
     earlier_fingerprints: Collection[str] = ()  # what earlier releases called these very bits
-
-    def envelope(self, id_prefix: str, object_name: str) -> Envelope:
-        return Envelope(
-            id=f"{id_prefix}-{uuid.uuid4().hex}",
-            object=object_name,
-            created=int(time.time()),
-            model=self.name,
-            system_fingerprint=self.fingerprint,
-        )
 
     def check_name(self, name: str) -> None:
         if name != self.name:

@@ -1,31 +1,46 @@
-"""The tokenizer's routes. FastAPI runs them in threads, so a huge text blocks no stream."""
+"""The tokenizer's routes. They work on threads, so a huge text blocks no stream."""
 
-from fastapi import APIRouter
+from typing import Any
+
+from fastapi import APIRouter, Request, Response
+from fastapi.responses import JSONResponse
 
 from ..api.bodies import DetokenizeBody, TokenizeBody
+from ..api.endpoint import validated
 from ..api.replies import Detokenized, TokenizerInfo, Tokens
 from .guards import GuardedRoute
+from .routes import off_the_loop, unvalidated
 from .service import TheService
 
 router = APIRouter(route_class=GuardedRoute)
 
 
-@router.post("/tokenize")
-def tokenize(body: TokenizeBody, service: TheService) -> Tokens:
+@router.post("/tokenize", response_model=Tokens)
+@unvalidated(TokenizeBody)
+async def tokenize(fields: Any, request: Request, service: TheService) -> Response:
     """The ids that a prompt or a conversation would be given."""
-    service.check_address(body)
-    intake = service.intake
-    tokens = intake.encode(*intake.text_of(body), body.special_tokens)
-    return {"tokens": tokens, "count": len(tokens), "max_model_len": intake.max_model_len}
+
+    def answer() -> Response:
+        body = validated(TokenizeBody, fields)
+        service.check_address(body)
+        intake = service.intake
+        ids = intake.encode(*intake.text_of(body), body.special_tokens)
+        return JSONResponse(Tokens(tokens=ids, count=len(ids), max_model_len=intake.max_model_len))
+
+    return await off_the_loop(request, answer)
 
 
-@router.post("/detokenize")
-def detokenize(body: DetokenizeBody, service: TheService) -> Detokenized:
+@router.post("/detokenize", response_model=Detokenized)
+@unvalidated(DetokenizeBody)
+async def detokenize(fields: Any, request: Request, service: TheService) -> Response:
     """The text of some ids, special tokens included."""
-    service.check_address(body)
-    service.intake.check_ids("tokens", body.tokens)
-    tokenizer = service.intake.require_tokenizer("tokens")
-    return {"prompt": tokenizer.decode(body.tokens, skip_special_tokens=False)[0]}
+
+    def answer() -> Response:
+        body = validated(DetokenizeBody, fields)
+        service.check_address(body)
+        return JSONResponse(Detokenized(prompt=service.intake.decode("tokens", body.tokens)))
+
+    return await off_the_loop(request, answer)
 
 
 @router.get("/tokenizer_info")

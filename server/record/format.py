@@ -1,12 +1,13 @@
 """The record of one finished request: a line of JSON, which docs/verify.md defines.
 
 Every later release must read what this one writes. So a record holds the API's own shapes and no
-type of the engine's, and any change to it takes a new version. What is read is not trusted.
+type of the engine's, and a change takes a new version, unless it adds an optional field. What is
+read is not trusted.
 """
 
 import json
 from collections import Counter
-from collections.abc import Mapping
+from dataclasses import dataclass
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator
@@ -14,20 +15,14 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_valida
 from ...engine.request import Request, Update
 from ...engine.text.template import is_template
 from ...sampler.options import first_problem
-from ..api.bodies import Addressed, ChatBody, CompletionBody, GenerationBody, SelectBody
+from ..api.bodies import Addressed
+from ..api.endpoint import Endpoint, Exchange
+from ..api.pieces import PIECE, encoded, spread
+from ..api.table import ENDPOINTS
 
-VERSION = 1
+VERSION = 2
 
 Mode = Literal["portable", "deterministic", "unchecked"]
-Body = CompletionBody | ChatBody | SelectBody
-
-_BODIES: dict[str, type[Body]] = {
-    "/v1/completions": CompletionBody,
-    "/v1/chat/completions": ChatBody,
-    "/v1/select": SelectBody,
-}
-_ROUTES: dict[type[Addressed], str] = {body: route for route, body in _BODIES.items()}
-
 _Ids = Annotated[list[int], Field(fail_fast=True)]
 
 
@@ -48,6 +43,11 @@ class Setup(_Stored):
     max_model_len: Annotated[int, Field(ge=1)]
     chat_template: str | None  # its text, if it replaced the model's own
     mode: Mode
+    # From version 2 on. Those that are None are not written.
+    arithmetic: str | None = None  # its name
+    tokenizer: str | None = None  # if it replaced the model's own
+    tool_call_parser: str | None = None
+    reasoning_parser: str | None = None
 
     @field_validator("chat_template")
     @classmethod
@@ -62,11 +62,23 @@ class Record(_Stored):
     model: Annotated[str, Field(min_length=1)]
     setup: Setup
     system_fingerprint: str
-    route: Literal["/v1/completions", "/v1/chat/completions", "/v1/select"]
+    fingerprint_parts: dict[str, str] | None = None  # from version 2 on; they explain a mismatch
+    route: str
     request: dict[str, Any]
     prompt_token_ids: Annotated[list[_Ids], Field(fail_fast=True)]  # [prompts, tokens]
     drawn_token_ids: Annotated[list[list[_Ids]], Field(fail_fast=True)]  # [prompts, candidates, _]
     reply: dict[str, Any]
+
+    @field_validator("route")
+    @classmethod
+    def _is_served(cls, route: str) -> str:
+        if route not in ENDPOINTS:
+            raise ValueError(f"must be one of {', '.join(ENDPOINTS)}")
+        return route
+
+    @property
+    def endpoint(self) -> Endpoint:
+        return ENDPOINTS[self.route]
 
     @classmethod
     def parse(cls, line: bytes) -> Self:
@@ -90,38 +102,48 @@ class Record(_Stored):
         except ValidationError as error:
             raise RecordError(str(first_problem(error.errors()))) from None
 
-    def body(self) -> Body:
+    def body(self) -> Addressed:
         try:
-            return _BODIES[self.route].model_validate(self.request)
+            return self.endpoint.body.model_validate(self.request)
         except ValidationError as error:
             raise RecordError(f"request.{first_problem(error.errors())}") from None
 
 
+@dataclass(frozen=True)
+class Origin:
+    """What all of one server's records share."""
+
+    model: str
+    setup: Setup
+    fingerprint: str
+    fingerprint_parts: dict[str, str]
+
+
 def record_line(
-    model: str,
-    setup: Setup,
-    body: Addressed,
-    requests: list[Request],
+    origin: Origin,
+    endpoint: Endpoint,
+    exchange: Exchange,
     results: list[Update],
-    reply: Mapping[str, object],
-) -> bytes:
-    """`results` has one update for each of the requests, in any order."""
-    request = body.model_dump(exclude_unset=True)
-    if isinstance(body, GenerationBody):
-        seeds = [each.sampling.seed for each in requests]
+    reply: list[bytes],
+) -> list[bytes]:
+    """In pieces, as `reply` is. `results` has one update for each request, in any order."""
+    request = exchange.body.model_dump(exclude_unset=True)
+    if endpoint.takes_seed:
+        seeds = [each.sampling.seed for each in exchange.requests]
         request["seed"] = seeds if len(seeds) > 1 else seeds[0]
     fields = {
         "version": VERSION,
-        "model": model,
-        "setup": setup.model_dump(),
-        "system_fingerprint": reply["system_fingerprint"],
-        "route": _ROUTES[type(body)],
+        "model": origin.model,
+        "setup": origin.setup.model_dump(exclude_defaults=True),
+        "system_fingerprint": origin.fingerprint,
+        "fingerprint_parts": origin.fingerprint_parts,
+        "route": endpoint.path,
         "request": request,
-        **token_ids(requests, results),
-        "reply": reply,
     }
-    # Python writes the shortest digits that read back as the same float.
-    return json.dumps(fields, separators=(",", ":")).encode() + b"\n"
+    line = [json.dumps(fields, separators=(",", ":")).removesuffix("}").encode()]
+    for name, rows in token_ids(exchange.requests, results).items():
+        line += f',"{name}":'.encode(), *encoded(spread(rows, len(rows), weight=PIECE))
+    return [*line, b',"reply":', *reply, b"}\n"]
 
 
 def token_ids(requests: list[Request], results: list[Update]) -> dict[str, list[Any]]:

@@ -17,6 +17,7 @@ from typing import Self
 from ...kernels.errors import StartupError
 
 _OWNER_ALONE = 0o600
+_BUFFER = 2**18  # bytes; most lines take one write
 
 
 @dataclass(frozen=True)
@@ -33,17 +34,16 @@ class Journal:
         except OSError as error:
             raise StartupError(f"cannot record to {journal.path}: {error.strerror}") from error
 
-    def append(self, line: bytes) -> None:
-        """Blocks. Raises OSError, and then leaves no part of a line behind."""
+    def append(self, *pieces: bytes) -> None:
+        """Write one line. Blocks. Raises OSError, and then leaves no part of it behind."""
         with self._opened() as (descriptor, on_disk):
             fcntl.flock(descriptor, fcntl.LOCK_EX)
             size = os.fstat(descriptor).st_size
             if size and os.pread(descriptor, 1, size - 1) != b"\n":  # a crash cut a line short
-                line = b"\n" + line
+                pieces = b"\n", *pieces
             try:
-                rest = memoryview(line)
-                while rest:
-                    rest = rest[os.write(descriptor, rest) :]
+                with open(descriptor, "ab", buffering=_BUFFER, closefd=False) as file:
+                    file.writelines(pieces)
             except OSError:
                 with suppress(OSError):  # or else the next line starts with a line feed
                     os.ftruncate(descriptor, size)

@@ -13,11 +13,17 @@ _LONGEST = 60  # characters of a value that are shown
 
 def first_difference(record: Record, ids: Mapping[str, Any], reply: dict[str, Any]) -> str | None:
     """Causes come before their effects: the prompts, then the draws, and then the reply."""
+    recorded = record.reply
+    if record.version == 1:
+        reply = _as_version_1(reply, record.request)
+    for path in record.endpoint.unpromised:
+        recorded = _without(recorded, *path.split("."))
+        reply = _without(reply, *path.split("."))
     return (
         difference("prompt_token_ids", record.prompt_token_ids, ids["prompt_token_ids"])
         or _token_difference(record.drawn_token_ids, ids["drawn_token_ids"])
         or difference("drawn_token_ids", record.drawn_token_ids, ids["drawn_token_ids"])
-        or difference("reply", _promised(record.reply), _promised(reply))
+        or difference("reply", recorded, reply)
     )
 
 
@@ -47,11 +53,21 @@ def _token_difference(recorded: list[list[list[int]]], drawn: list[list[list[int
     return None
 
 
-def _promised(reply: dict[str, Any]) -> dict[str, Any]:
-    kept = {key: value for key, value in reply.items() if key not in ("id", "created", "model")}
-    if isinstance(usage := kept.get("usage"), dict):
-        kept["usage"] = {key: n for key, n in usage.items() if key != "prompt_tokens_details"}
-    return kept
+def _as_version_1(reply: dict[str, Any], request: Mapping[str, Any]) -> dict[str, Any]:
+    """Less the fields that replies have gained since."""
+    reply = _without(reply, "prompt_token_ids")
+    if "choices" in reply and not request.get("return_token_ids"):  # with no tokenizer
+        bare = (_without(choice, "token_ids") for choice in reply["choices"])
+        reply["choices"] = [_without(choice, "prompt_token_ids") for choice in bare]
+    return reply
+
+
+def _without(fields: dict[str, Any], key: str, *inner: str) -> dict[str, Any]:
+    if not inner:
+        return {name: value for name, value in fields.items() if name != key}
+    if isinstance(fields.get(key), dict):
+        return {**fields, key: _without(fields[key], *inner)}
+    return fields
 
 
 def _same(recorded: Any, computed: Any) -> bool:

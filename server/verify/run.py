@@ -4,6 +4,7 @@ A pass takes the records that suit the engine of its first, and sets the others 
 """
 
 import os
+import secrets
 from collections.abc import Iterable, Iterator, Mapping
 from itertools import chain
 from typing import IO, Any
@@ -13,6 +14,7 @@ from ..record.format import Mode, Record, RecordError
 from .lines import Spool, read_lines, record_on
 from .recompute import recompute
 from .report import Report
+from .sample import choose
 from .verdict import Line, Outcome
 
 Options = Mapping[str, Any]  # keywords of `LLM`
@@ -23,12 +25,23 @@ _MODES: dict[Mode, Options] = {
     "deterministic": {},
     "unchecked": {"deterministic": False},
 }
+# Those that any CPU can follow, though it is not its default. The others go by the mode.
+_ARITHMETICS: dict[str | None, Options] = {"hopper": {"arithmetic": "hopper"}}
 
 
-def verify(file: IO[bytes], given: Options) -> bool:
-    """Print a report. True if there are records, and all of them match."""
-    report = Report(os.fstat(file.fileno()).st_size)
+def verify(
+    file: IO[bytes], given: Options, sample: int | None = None, seed: int | None = None
+) -> bool:
+    """Print a report. True if there are records, and all of them match, or all of a sample."""
     lines = read_lines(file)
+    size = os.fstat(file.fileno()).st_size
+    if sample is not None:
+        seed = secrets.randbits(32) if seed is None else seed
+        chosen = choose(lines, sample, seed)
+        print(f"Checking {chosen.count} of {chosen.population} records, chosen by --seed {seed}")
+        lines = chosen.lines
+        size = chosen.size
+    report = Report(size)
     while first := next(records := _readable(lines, report), None):
         options = engine_options(first[1], given)
         later = Spool()
@@ -38,11 +51,14 @@ def verify(file: IO[bytes], given: Options) -> bool:
 
 
 def engine_options(record: Record, given: Options) -> Options:
-    """The record's, but for what was given. Another model does not take the recorded revision."""
-    options = {"model": record.model, **record.setup.model_dump(exclude={"mode"})}
+    """The record's, but for what was given. Beside another model, it names no file of its own."""
+    setup = record.setup
+    options = {"model": record.model}
+    options |= setup.model_dump(exclude={"mode", "arithmetic"}, exclude_none=True)
     if "model" in given:
-        options["revision"] = None
-    return {**options, **given, **_MODES[record.setup.mode]}
+        options.pop("revision", None)
+        options.pop("tokenizer", None)
+    return {**options, **given, **_ARITHMETICS.get(setup.arithmetic, _MODES[setup.mode])}
 
 
 def _pass(options: Options, records: Records, report: Report) -> None:

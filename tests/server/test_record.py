@@ -8,6 +8,7 @@ import os
 import re
 import stat
 import subprocess
+from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from functools import reduce
 from operator import getitem
@@ -15,16 +16,18 @@ from pathlib import Path
 
 import psutil
 import pytest
+import released
 from servers import CHAT, COMPLETIONS, ISOTOKEN, Server, eventually, joined, without_nulls
 from traffic import SCHEMA
 from typer.testing import CliRunner
 
 from isotoken import LLM, StartupError
-from isotoken.engine.start import assembly
+from isotoken.engine.fingerprint import Provenance
 from isotoken.server.cli import app
 from isotoken.server.record.format import Record
 from isotoken.server.record.journal import Journal
 from isotoken.server.verify import lines, recompute, run
+from isotoken.server.verify.sample import choose
 
 SELECT = "/v1/select"
 TEMPLATE = "{% for m in messages %}<{{ m.role }}>{{ m.content }}{% endfor %}<assistant>"
@@ -202,7 +205,7 @@ def test_a_damaged_line_is_named_and_the_rest_are_verified(records, verify, monk
         (b"[" * 100_000 + b"\n", "recursion"),
         (b"x" * 3_000_000 + b"\n", "longer than the limit"),
         (line[:-1] + b', "reply": {}}\n', "the key 'reply' is repeated"),
-        ({"version": 2, "new": 1}, "version 2, and this release reads up to version 1; upgrade"),
+        ({"version": 3, "new": 1}, "version 3, and this release reads up to version 2; upgrade"),
         (changed(record, "drawn_token_ids.0.0.0", "5"), "drawn_token_ids[0][0][0]"),
         (changed(record, "request.temperature", "hot"), "request.temperature"),
         (changed(record, "setup.spec_model", "other"), "setup.spec_model"),
@@ -226,6 +229,7 @@ def test_each_setup_in_a_file_is_loaded_once(records, verify, monkeypatch, tmp_p
     assert (status, len(loads)) == (1, 3)
     assert summary == "2 of 6 records match; different fingerprint: 2; not run: 2"
     assert record["system_fingerprint"] in found[5] and "has no config.json" in found[6]
+    assert found[5].endswith("they differ in: max_model_len")
     moved = changed(lost, "setup.revision", "v1")
     assert verify([moved, record], "--model", record["model"])[0] == 0
     assert len(loads) == 4
@@ -250,14 +254,77 @@ def test_records_are_read_as_needed_and_share_steps(records, device):
         assert llm.engine.stats.steps <= 20
 
 
-def test_version_1_still_verifies(tiny_sentencepiece, verify, monkeypatch):
+@pytest.fixture(scope="module")
+def released_model(tmp_path_factory):
+    return released.write_model(tmp_path_factory.mktemp("released"))
+
+
+def test_the_first_releases_records_match_with_nothing_patched(released_model, verify):
+    """Commit 76c7c0d wrote them: samples, chats, beams, grammars and selects, some streamed."""
+    entries = released.RECORDS.read_bytes().splitlines(keepends=True)
+    first, *_ = map(json.loads, entries)
+    assert first["version"] == 1 and len(set(first["drawn_token_ids"][0][0])) > 10
+    from_a_gpu = changed(first, "setup.mode", "deterministic") | {"system_fingerprint": "fp_0"}
+    redrawn = changed(first, "request.seed", 2)
+    _, found, summary = verify([*entries, redrawn, from_a_gpu], "--model", released_model)
+    assert summary == "11 of 13 records match; different: 1; different fingerprint: 1"
+    assert "commit 76c7c0d of isotoken, on the same GPU and libraries, can match" in found[13]
+
+
+def test_a_file_may_mix_versions(released_model, records, verify):
+    old = json.loads(released.RECORDS.read_text().splitlines()[6]) | {"model": str(released_model)}
+    new = records["chat"]
+    assert (old["version"], new["version"]) == (1, 2) and new["setup"]["arithmetic"]
+    assert verify([old, new, old]) == (0, {}, "3 of 3 records match")
+
+
+def test_the_oldest_fixture_still_opens(tiny_sentencepiece, verify, monkeypatch):
     """Its replies are forced, so they hold under any arithmetic. A select's scores cannot be."""
     entries = Path(__file__).with_name("records-v1.jsonl").read_bytes().splitlines(keepends=True)
-    fingerprint = json.loads(entries[0])["system_fingerprint"]
-    monkeypatch.setattr(assembly, "fingerprint", lambda **_: fingerprint)
+    monkeypatch.setattr(Provenance, "accepts", lambda *_: True)
     _, found, _ = verify(entries, "--model", tiny_sentencepiece)
     assert len(entries) == 5 and set(found) <= {5}
     assert all(finding.startswith("different: reply.scores[") for finding in found.values())
+
+
+def test_a_record_chooses_the_arithmetic_but_no_file_beside_another_model(records):
+    def options(given, **setup):
+        record = records["plain"] | {"setup": records["plain"]["setup"] | setup}
+        return run.engine_options(Record.model_validate(record), given)
+
+    hopper = options({}, mode="deterministic", arithmetic="hopper", tokenizer="theirs")
+    assert (hopper["arithmetic"], hopper["tokenizer"]) == ("hopper", "theirs")
+    assert options({}, mode="portable", arithmetic="portable")["portable"]
+    own = options({"model": "ours"}, mode="deterministic", arithmetic="other", tokenizer="theirs")
+    assert not {"arithmetic", "portable", "tokenizer", "revision"} & set(own)
+
+
+def test_a_sample_is_even_and_repeats_with_its_seed():
+    def numbers(count, seed):
+        chosen = choose((lines.Line(n, 3, b"%d" % n) for n in range(1, 21)), count, seed)
+        found = [int(line.data) for line in chosen.lines]
+        assert (chosen.count, chosen.size, chosen.population) == (len(found), 3 * len(found), 20)
+        return found
+
+    assert numbers(5, 1) == numbers(5, 1) == sorted(set(numbers(5, 1))) != numbers(5, 2)
+    assert numbers(99, 1) == list(range(1, 21))
+    times = Counter(number for seed in range(400) for number in numbers(5, seed))
+    assert len(times) == 20 and all(65 < count < 135 for count in times.values())  # 4 deviations
+
+
+def test_a_sample_from_a_pipe_prints_the_seed_that_repeats_it(capsys):
+    def report(seed):
+        reading, writing = os.pipe()
+        with open(writing, "wb") as pipe:
+            pipe.write(b"[]\n" * 1000)
+        with open(reading, "rb") as pipe:
+            assert not run.verify(pipe, {}, sample=3, seed=seed)
+        return capsys.readouterr().out.splitlines()
+
+    heading, *findings, summary = first = report(None)
+    seed = re.fullmatch(r"Checking 3 of 1000 records, chosen by --seed (\d+)", heading)[1]
+    assert (len(findings), summary) == (3, "0 of 3 records match; unreadable: 3")
+    assert report(int(seed)) == first
 
 
 def test_no_stream_ends_before_its_record_is_written(server):
@@ -284,6 +351,7 @@ def test_no_stream_ends_before_its_record_is_written(server):
 def test_a_full_disk_withholds_the_reply_and_damages_nothing(server, replies):
     process = psutil.Process(server.process.pid)
     before = server.file.read_bytes()
+    failures = server.metric("request_failed_total")
     usual = process.rlimit(psutil.RLIMIT_FSIZE)
     process.rlimit(psutil.RLIMIT_FSIZE, (len(before) + 100, usual[1]))
     try:
@@ -297,6 +365,7 @@ def test_a_full_disk_withholds_the_reply_and_damages_nothing(server, replies):
     assert not any(chunk["choices"][0]["finish_reason"] for chunk in chunks)
     assert f"Cannot record to {server.file}: File too large" in server.log
     assert server.file.read_bytes() == before
+    assert server.metric("request_failed_total") == failures + 3
     assert server.ask(prompt="a") == stored(server)[-1]["reply"]
 
 

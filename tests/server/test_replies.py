@@ -11,6 +11,7 @@ from traffic import SETTINGS
 
 from isotoken import LLM, SamplingParams
 from isotoken.server.api.logprobs import Speller
+from isotoken.server.api.table import ENDPOINTS
 
 USER = [{"role": "user", "content": "Hi"}]
 PROBE = {"prompt": "The kettle", "seed": 3, "logprobs": 5, "max_tokens": 150, "ignore_eos": True}
@@ -49,6 +50,35 @@ def test_each_chunk_of_a_completion_has_tokens_and_their_running_count(small):
     assert sizes[0] == min(sizes) == 1
     assert [chunk["usage"]["completion_tokens"] for chunk in chunks] == list(accumulate(sizes))
     assert sum(sizes) == last["usage"]["completion_tokens"] == 5
+
+
+def test_running_usage_counts_what_was_sent_and_comes_only_when_asked(small):
+    body = {"messages": USER, "n": 2, "max_tokens": 4, "ignore_eos": True, "return_token_ids": True}
+    options = {"continuous_usage_stats": True}
+    *chunks, _ = small.chunks(CHAT, **body, stream_options={**options, "include_usage": True})
+    sizes = [len(chunk["choices"][0].get("token_ids", [])) for chunk in chunks]
+    assert [chunk["usage"]["completion_tokens"] for chunk in chunks] == list(accumulate(sizes))
+    assert sizes[0] == 0 and sum(sizes) == 8
+    assert not any("usage" in chunk for chunk in small.chunks(CHAT, **body, stream_options=options))
+
+
+def test_a_chat_has_its_prompts_ids_at_the_top_and_in_the_first_chunk(small):
+    body = {"messages": USER, "max_tokens": 2}
+    ids = small.ask("/tokenize", messages=USER)["tokens"]
+    assert small.ask(CHAT, **body, return_token_ids=True)["prompt_token_ids"] == ids
+    first, *rest = small.chunks(CHAT, **body, return_token_ids=True)
+    assert first["prompt_token_ids"] == ids
+    assert not any("prompt_token_ids" in reply for reply in [*rest, small.ask(CHAT, **body)])
+
+
+def test_the_header_acts_as_a_seed_in_a_body_that_has_none(small):
+    def reply(header, **fields):
+        body = {"prompt": ["a", "b"], "n": 2, **fields}
+        return small.http.post(COMPLETIONS, json=body, headers={"X-Seed": header}).json()
+
+    assert reply("-7")["choices"] == reply("1", seed=-7)["choices"] != reply("1")["choices"]
+    for bad in "", "seven", "1.5", str(2**64), "1, 2":
+        assert reply(bad)["error"]["param"] == "X-Seed"
 
 
 def test_the_server_and_llm_agree(small, tiny_sentencepiece, device):
@@ -170,6 +200,35 @@ def test_a_body_is_checked_before_it_is_parsed(small, content, status, reason):
     headers = {"Content-Type": "application/json"}
     response = small.http.post(COMPLETIONS, content=content, headers=headers)
     assert (response.status_code, reason in json.dumps(response.json())) == (status, True)
+
+
+@pytest.mark.parametrize(
+    ("route", "body", "code", "words"),
+    [
+        (COMPLETIONS, {"prompt": [[5], [5] * 1281]}, "context_length_exceeded", "prompt 1"),
+        (CHAT, {"messages": USER, "max_completion_tokens": 2000}, "context_length_exceeded", ""),
+        (COMPLETIONS, {"prompt": "a", "model": "other"}, "model_not_found", "'other'"),
+        (COMPLETIONS, {"prompt": "a", "sede": 1}, "unknown_parameter", "sede"),
+        (COMPLETIONS, {"seed": 1}, "missing_required_parameter", "prompt"),
+        (COMPLETIONS, {"prompt": "a", "n": "2"}, "invalid_type", "n"),
+        (COMPLETIONS, {"prompt": "a", "n": 0}, "invalid_value", "n"),
+        (CHAT, {"messages": USER, "guided_json": {}}, None, "structured_outputs"),
+        ("/detokenize", {"tokens": [5] * (2**20 + 1)}, None, "limit"),
+        ("/tokenize", {"prompt": "1 " * 2**20}, None, "over 1048576 bytes"),
+        ("/v1/embedings", {}, "unknown_url", "POST /v1/embedings"),
+    ],
+    ids=lambda value: repr(value)[:30],
+)
+def test_an_error_has_openais_code_and_says_where(small, route, body, code, words):
+    error = small.post(route, body).json()["error"]
+    assert code in (error["code"], None) and words in error["message"]
+
+
+def test_each_endpoint_is_described_with_its_body(small):
+    paths = small.http.get("/openapi.json").json()["paths"]
+    for path, endpoint in ENDPOINTS.items():
+        schema = paths[path]["post"]["requestBody"]["content"]["application/json"]["schema"]
+        assert set(schema["properties"]) == set(endpoint.body.model_fields)
 
 
 def test_other_mistakes_get_errors_in_the_same_shape(small):
