@@ -29,6 +29,9 @@ class Recorder:
             chat_template=template.source if template else None,
             mode=provenance.mode,
             arithmetic=provenance.arithmetic,
+            tokenizer=config.tokenizer and _findable(config.tokenizer),
+            tool_call_parser=config.tool_call_parser,
+            reasoning_parser=config.reasoning_parser,
         )
         self._origin = Origin(
             _findable(config.model), setup, provenance.fingerprint, provenance.parts
