@@ -46,5 +46,23 @@ GELU_TANH = (0.07135481627260025, 1.5957691216057308)
 TAIL_RATE = 0.23164188826636045
 TAIL_SERIES = (0.5307027145, -0.7265760135, 0.7107068705, -0.142248368, 0.127414796)
 
+# The rest of the 16-bit arithmetics, whose results are rounded too coarsely to need fp32's all.
+GRID_STEPS = 1024  # an attention weight's exponent is a whole number of steps of 1 / 1024
+GRID_ROUNDER = ROUNDER / GRID_STEPS  # adding it leaves the nearest step
+# 2^f = 1 + f·P(f) for |f| <= 1/2, highest power first. Relative error 3e-6.
+EXP2_SERIES = (0.009582048282027245, 0.05590672045946121, 0.24024121463298798, 0.6931241750717163)
+# 1 / (1 + e) for 0 <= e <= 1, highest power first. Relative error 5e-5.
+RECIPROCAL_SERIES = (
+    -0.1044793501496315,
+    0.41792625188827515,
+    -0.7705647349357605,
+    0.9534193277359009,
+    -0.9962759613990784,
+    0.9999489784240723,
+)
+SIGMOID_LIMIT = 88.0  # exp(-88) is 2^-127 times a little over 1, and counts as 0
+ROOT_GUESS_BITS = 0x5F375A86  # less half the bits of x, it is 1 / √x to 3.5%
+ROOT_STEPS = 3  # of Newton's method from there, which leave a relative error of 2e-7
+
 # SplitMix64's constants, which mix each (position, token) into the context hash.
 MIX = (0x9E3779B97F4A7C15, 0xBF58476D1CE4E5B9, 0x94D049BB133111EB)

@@ -12,7 +12,7 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
-from .arithmetics import NUMERICS_VERSIONS, PORTABLE, Arithmetic
+from .arithmetics import NUMERICS_VERSIONS, PORTABLE, TENSOR_CORES, Arithmetic
 from .batch import NO_SLOT, PENDING, SCRATCH_BLOCK, Batch, BatchFormat, Ints, Packed, Spans, Tiling
 from .capture import capture_graph
 from .constants import BLOCK
@@ -34,6 +34,7 @@ from .tensors import (
     Matrix,
     Mode,
     Norm,
+    Wanted,
 )
 
 __all__ = [
@@ -72,6 +73,7 @@ __all__ = [
     "Spans",
     "StartupError",
     "Tiling",
+    "Wanted",
     "cache_folder",
     "capture_graph",
     "gpu_libraries",
@@ -179,15 +181,23 @@ def open_ops(
     device: torch.device,
     dtype: torch.dtype,
     heads: Heads,
-    mode: Mode = "deterministic",
+    mode: Wanted = "deterministic",
     threads: int | None = None,
+    on_disk: bool = False,
 ) -> Ops:
+    """`dtype` is the weights'. On the CPU, `on_disk` keeps them in a file."""
+    if mode in TENSOR_CORES and dtype == torch.float32:
+        raise StartupError(f"the {mode} arithmetic needs --dtype bfloat16 or float16")
     # Each backend is imported on demand: Numba and Triton are slow to load, and one may be absent.
     if device.type == "cuda":
         from .gpu.backend import GpuOps
 
         return GpuOps(device, dtype, heads, mode)
     count = start_threads(threads)
+    if mode in TENSOR_CORES:
+        from .cpu.tensor_cores.backend import TensorCoreOps
+
+        return TensorCoreOps(mode, dtype, heads, count, on_disk)
     from .cpu.backend import CpuOps
 
-    return CpuOps(heads, mode != "unchecked", count)
+    return CpuOps(heads, mode != "unchecked", count, on_disk)

@@ -10,11 +10,15 @@ def host_libraries() -> str:
     return f"{processor}, torch {torch.__version__}"
 
 
+def gpu_capability(device: torch.device) -> int:
+    major, minor = torch.cuda.get_device_capability(device)
+    return 10 * major + minor
+
+
 def gpu_libraries(device: torch.device) -> str:
     import triton
 
-    major, minor = torch.cuda.get_device_capability(device)
     return (
-        f"sm_{major}{minor}, torch {torch.__version__}, "
+        f"sm_{gpu_capability(device)}, torch {torch.__version__}, "
         f"CUDA {torch.version.cuda}, Triton {triton.__version__}"
     )

@@ -7,6 +7,8 @@ from typing import Literal, get_args
 from torch import Tensor
 
 Mode = Literal["deterministic", "portable", "unchecked"]
+# "deterministic" is a device's fastest arithmetic. The name of one insists on it.
+Wanted = Mode | Literal["hopper"]
 Activation = Literal["silu", "gelu", "gelu_tanh"]
 
 ACTIVATIONS: tuple[Activation, ...] = get_args(Activation)

@@ -26,18 +26,25 @@ from ..tensors import (
     Norm,
     round_up,
 )
-from . import attention, layers, matmul, sampling
+from . import attention, layers, matmul
 from .formulas import CODES
-from .history import exchange_tokens
 from .jit import Array
+from .sampling.history import exchange_tokens
+from .sampling.read import read
+from .weight_file import WeightFile
 
 _TILE_ROWS = 48  # (token, head) pairs in an attention tile
 _NO_ROWS = np.empty((0, 0), np.float32)
 _NO_VECTOR = np.empty(0, np.float32)
 
 
-def _or(empty: Array, tensor: Tensor | None) -> Array:
-    return empty if tensor is None else tensor.numpy()
+def rows_or_none(tensor: Tensor | None) -> Array:
+    """Kernels take an empty array for an argument that is absent."""
+    return _NO_ROWS if tensor is None else tensor.numpy()
+
+
+def vector_or_none(tensor: Tensor | None) -> Array:
+    return _NO_VECTOR if tensor is None else tensor.numpy()
 
 
 def _with_epilogue(x: Tensor, bias: Tensor | None, epilogue: Epilogue) -> Tensor:
@@ -45,12 +52,14 @@ def _with_epilogue(x: Tensor, bias: Tensor | None, epilogue: Epilogue) -> Tensor
     gated = np.empty((len(x), x.shape[1] // 2 if epilogue.gated else 0), np.float32)
     activation = CODES.index(epilogue.activation)
     cap = float(epilogue.cap or 0)
-    layers.epilogue(x.numpy(), _or(_NO_VECTOR, bias), activation, cap, gated)
+    layers.epilogue(x.numpy(), vector_or_none(bias), activation, cap, gated)
     return torch.from_numpy(gated) if epilogue.gated else x
 
 
 class CpuOps:
-    def __init__(self, heads: Heads, deterministic: bool, threads: int) -> None:
+    def __init__(
+        self, heads: Heads, deterministic: bool, threads: int, on_disk: bool = False
+    ) -> None:
         self.device = torch.device("cpu")
         self.dtype = torch.float32
         self.tiling = Tiling(whole_tokens=max(1, _TILE_ROWS // heads.group))
@@ -58,6 +67,7 @@ class CpuOps:
         self._value_width = round_up(heads.width, matmul.PANEL)
         self._deterministic = deterministic
         self._threads = threads
+        self._file = WeightFile() if on_disk else None
         self.activate()
 
     @property
@@ -97,6 +107,7 @@ class CpuOps:
     ) -> Matrix:
         outputs, inputs = weight.shape
         data = matmul.pack(weight) if self._deterministic else self.pack_vector(weight)
+        data = data if self._file is None else self._file.moved(data)
         bias = None if bias is None else self.pack_vector(bias)
         return Matrix(data, outputs, inputs, bias, epilogue)
 
@@ -140,8 +151,8 @@ class CpuOps:
 
     def norm(self, residual: Tensor, update: Tensor | None, norm: Norm) -> Tensor:
         out = np.empty(residual.shape, np.float32)
-        affine = norm.gain.numpy(), _or(_NO_VECTOR, norm.bias)
-        layers.norm(residual.numpy(), _or(_NO_ROWS, update), *affine, norm.eps, norm.centred, out)
+        affine = norm.gain.numpy(), vector_or_none(norm.bias)
+        layers.norm(residual.numpy(), rows_or_none(update), *affine, norm.eps, norm.centred, out)
         return torch.from_numpy(out)
 
     def rope_and_cache(
@@ -154,7 +165,7 @@ class CpuOps:
     ) -> None:
         layers.rope_and_cache(
             qkv.numpy(),
-            _or(_NO_ROWS, angles),
+            rows_or_none(angles),
             norms.query.numpy() if norms else _NO_VECTOR,
             norms.key.numpy() if norms else _NO_VECTOR,
             norms.eps if norms else 0.0,
@@ -166,11 +177,15 @@ class CpuOps:
 
     def attend(self, qkv: Tensor, cache: Cache, batch: Batch, spec: AttentionSpec) -> Tensor:
         out = np.empty((qkv.shape[0], self._heads.query * self._heads.width), np.float32)
+        attention.attend(*self._attention_arguments(qkv, cache, batch, spec), self._threads, out)
+        return torch.from_numpy(out)
+
+    def _attention_arguments(
+        self, qkv: Tensor, cache: Cache, batch: Batch, spec: AttentionSpec
+    ) -> tuple[Array, Array, Array, Array, Array, float, float, int]:
         tiles = batch.whole.numpy()[: batch.used.numpy()[0]]
         stored = cache.keys.numpy(), cache.values.numpy(), batch.blocks.numpy()
-        rule = spec.scale, float(self._heads.cap or 0), spec.window
-        attention.attend(qkv.numpy(), *stored, tiles, *rule, self._threads, out)
-        return torch.from_numpy(out)
+        return qkv.numpy(), *stored, tiles, spec.scale, float(self._heads.cap or 0), spec.window
 
     def exchange_tokens(self, history: History[Tensor], batch: Batch) -> Tensor:
         out = torch.empty_like(batch.tokens)
@@ -188,7 +203,7 @@ class CpuOps:
         drawable: int,
         plain: bool,
     ) -> None:
-        sampling.read(
+        read(
             logits.float().contiguous().numpy(),
             Settings(*(tensor.numpy() for tensor in settings)),
             History(*(tensor.numpy() for tensor in history)),

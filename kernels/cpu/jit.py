@@ -1,15 +1,21 @@
 """How the CPU kernels are compiled and cached."""
 
 import hashlib
+import logging
+import tempfile
 from collections.abc import Callable
+from contextlib import suppress
 from functools import cache
 from pathlib import Path
 from typing import Any, TypeAlias, TypeVar, cast
 
 import numba
+from numba.core.caching import FunctionCache
 from numpy.typing import NDArray
 
 from ..folders import cache_folder
+
+_log = logging.getLogger(__name__)
 
 Array: TypeAlias = NDArray[Any]
 Scalar: TypeAlias = Any  # a machine number inside a kernel, where Numba's rules apply, not Python's
@@ -36,21 +42,48 @@ def parallel_kernel(function: Function) -> Function:
     return _cached(function, parallel=True)
 
 
+class _Cache(FunctionCache):  # type: ignore[misc]
+    """A file that is damaged or cannot be written costs a compile, and nothing more."""
+
+    def load_overload(self, signature: Any, context: Any) -> Any:
+        try:
+            return super().load_overload(signature, context)
+        except Exception:  # unpickling can raise anything
+            with suppress(OSError):
+                self.flush()
+            return None
+
+    def save_overload(self, signature: Any, compiled: Any) -> None:
+        with suppress(OSError):
+            super().save_overload(signature, compiled)
+
+
 def _cached(function: Function, parallel: bool) -> Function:
-    # Numba notices a change only in the function's own file. A folder named after all the sources
-    # keeps it from loading a kernel that was compiled with older helpers or constants.
-    usual = numba.config.CACHE_DIR
-    numba.config.CACHE_DIR = _folder()
-    try:
-        options = {"error_model": "numpy", "nogil": True, "cache": True, "parallel": parallel}
-        return cast(Function, numba.njit(**options)(function))
-    finally:
-        numba.config.CACHE_DIR = usual
+    compiled = numba.njit(error_model="numpy", nogil=True, parallel=parallel)(function)
+    if folder := _folder():
+        usual = numba.config.CACHE_DIR
+        numba.config.CACHE_DIR = folder
+        try:
+            compiled._cache = _Cache(function)
+        finally:
+            numba.config.CACHE_DIR = usual
+    return cast(Function, compiled)
 
 
 @cache
-def _folder() -> str:
+def _folder() -> str | None:
+    """Named after all the sources, since Numba notices a change only in a function's own file.
+
+    None if it cannot be written: Numba would then take a folder without that protection.
+    """
     here = Path(__file__).parent
     sources = sorted([*here.rglob("*.py"), *here.parent.glob("*.py")])
     digest = hashlib.sha256(b"".join(source.read_bytes() for source in sources))
-    return str(cache_folder() / "numba" / digest.hexdigest()[:16])
+    folder = cache_folder() / "numba" / digest.hexdigest()[:16]
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=folder).close()
+    except OSError as error:
+        _log.warning("Compiled kernels are not kept; set ISOTOKEN_CACHE_DIR: %s", error)
+        return None
+    return str(folder)

@@ -13,7 +13,7 @@ from .jit import Array, Scalar, helper, kernel, parallel_kernel
 
 
 @helper
-def _add(x: Array, more: Array) -> None:
+def add(x: Array, more: Array) -> None:
     for j in range(len(more)):
         x[j] += more[j]
 
@@ -42,14 +42,14 @@ def norm(
     terms = new_terms(residual.shape[1])
     for row in range(len(residual)):
         if len(update):
-            _add(residual[row], update[row])
+            add(residual[row], update[row])
         _normalise(residual[row], gain, eps, centred, out[row], terms)
-        _add(out[row], bias)
+        add(out[row], bias)
 
 
 @helper
 def _epilogue_row(x: Array, bias: Array, activation: int, cap: float, gated: Array) -> None:
-    _add(x, bias)
+    add(x, bias)
     activate(x[: len(x) - len(gated)], activation)
     if cap:
         soft_cap(x, cap)
@@ -66,7 +66,7 @@ def epilogue(x: Array, bias: Array, activation: int, cap: float, gated: Array) -
 
 
 @helper
-def _rotate(head: Array, angles: Array) -> None:
+def rotate(head: Array, angles: Array) -> None:
     half = len(head) // 2
     for j in range(half):
         a = head[j]
@@ -98,7 +98,7 @@ def rope_and_cache(
                 gain = query_norm if index < query_heads else key_norm
                 _normalise(head, gain, eps, np.bool_(False), head, terms)
             if len(angles):
-                _rotate(head, angles[positions[row]])
+                rotate(head, angles[positions[row]])
         block, offset = divmod(cells[row], BLOCK)
         for index in range(kv_heads):
             key_at = (query_heads + index) * width

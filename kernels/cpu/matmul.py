@@ -21,7 +21,7 @@ from .arithmetic import i64
 from .jit import Array, helper, kernel, parallel_kernel
 
 PANEL = 16
-_BAND = 4  # panels that a thread takes at a time
+BAND = 4  # panels that a thread takes at a time
 _HEIGHT = 6  # the most rows in registers at once
 _SLAB = 96  # rows that stay in the L2 cache while the bands pass by
 
@@ -31,7 +31,7 @@ _VIEWS = {torch.bfloat16: torch.int16, torch.float16: torch.uint16, torch.float3
 
 def pack(weight: Tensor) -> Tensor:
     outputs, inputs = weight.shape
-    panels = weight.new_zeros(round_up(outputs, PANEL * _BAND) // PANEL, inputs, PANEL)
+    panels = weight.new_zeros(round_up(outputs, PANEL * BAND) // PANEL, inputs, PANEL)
     whole, rest = divmod(outputs, PANEL)
     panels[:whole] = weight[: whole * PANEL].view(whole, PANEL, inputs).transpose(1, 2)
     if rest:
@@ -39,7 +39,7 @@ def pack(weight: Tensor) -> Tensor:
     return panels.view(_VIEWS[weight.dtype])
 
 
-def _widen(builder: Any, pointer: Any, kind: Any, lanes: int) -> Any:
+def widen(builder: Any, pointer: Any, kind: Any, lanes: int) -> Any:
     """Load `lanes` weights as fp32, which is exact."""
     floats = ir.VectorType(ir.FloatType(), lanes)
     if kind == numba.float32:
@@ -78,7 +78,7 @@ def _emit_tile(builder: Any, kind: Any, args: Any, height: int, panels: range) -
     first = ir.Constant(ir.VectorType(ir.IntType(32), PANEL), None)
     with cgutils.for_range(builder, depth) as loop:
         along = builder.mul(loop.index, w_step)
-        ws = {p: _widen(builder, at(w, index(p), panel_step, along), kind, PANEL) for p in panels}
+        ws = {p: widen(builder, at(w, index(p), panel_step, along), kind, PANEL) for p in panels}
         for r in range(height):
             one = builder.load(at(x, index(r), x_step, loop.index))
             xs = builder.shuffle_vector(builder.insert_element(blank, one, index(0)), blank, first)
@@ -102,7 +102,7 @@ def _tile(_: Any, height: Any, panels: Any, x: Any, w: Any, out: Any, depth: Any
         in_registers = 24 if llvmlite.binding.get_host_cpu_features().get("avx512f") else 6
         code = builder.add(builder.mul(args[0], args[0].type(8)), args[1])
         for rows in range(1, _HEIGHT + 1):
-            for count in (1, _BAND):
+            for count in (1, BAND):
                 together = max(n for n in (1, 2, 4) if n <= count and n * rows <= in_registers)
                 with builder.if_then(builder.icmp_signed("==", code, code.type(rows * 8 + count))):
                     for p in range(0, count, together):
@@ -121,7 +121,7 @@ def accumulate(rows: int, panels: int, depth: int, x: Any, w: Any, out: Any) -> 
     """
     panel = 0
     while panel < panels:
-        count = _BAND if panels - panel >= _BAND else 1
+        count = BAND if panels - panel >= BAND else 1
         for row in range(0, rows, _HEIGHT):
             _tile(
                 min(_HEIGHT, rows - row),
@@ -137,21 +137,22 @@ def accumulate(rows: int, panels: int, depth: int, x: Any, w: Any, out: Any) -> 
 @helper
 def _band(x: Array, panels: Array, out: Array, first: int, band: int) -> None:
     rows = min(_SLAB, len(x) - first)
-    depth, width = (x.shape[1], out.shape[1])
-    column = band * _BAND * PANEL
+    depth = x.shape[1]
+    width = out.shape[1]
+    column = band * BAND * PANEL
     for row in range(first, first + rows):
-        for lane in range(_BAND * PANEL):
+        for lane in range(BAND * PANEL):
             out[row, column + lane] = 0
     w = panels, column * depth, i64(PANEL), depth * PANEL
     accumulate(
-        rows, _BAND, depth, (x, first * depth, depth), w, (out, first * width + column, width)
+        rows, BAND, depth, (x, first * depth, depth), w, (out, first * width + column, width)
     )
 
 
 @parallel_kernel
 def product(x: Array, panels: Array, out: Array) -> None:
     """x: [rows, inputs]. out: [rows, panels · PANEL]. Both contiguous."""
-    bands = len(panels) // _BAND
+    bands = len(panels) // BAND
     for job in numba.prange(-(-len(x) // _SLAB) * bands):
         _band(x, panels, out, i64(job) // bands * _SLAB, i64(job) % bands)
 
@@ -160,7 +161,7 @@ def product(x: Array, panels: Array, out: Array) -> None:
 def _weight_at(_: Any, panels: Any, offset: Any) -> Any:
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         data = context.make_array(panels)(context, builder, args[0]).data
-        one = _widen(builder, builder.gep(data, [args[1]]), panels.dtype, 1)
+        one = widen(builder, builder.gep(data, [args[1]]), panels.dtype, 1)
         return builder.extract_element(one, ir.IntType(32)(0))
 
     return numba.float32(panels, numba.int64), emit

@@ -3,8 +3,9 @@
 The promise: a query walks its keys in blocks of 64, inside segments of 512, both at fixed
 positions. Each segment starts from an empty softmax state, and the states merge in order. Masked
 keys leave a state unchanged. So a query gets the same bits in a whole tile, which merges as it
-goes, and in a split one, whose segments run side by side and are merged by `_merge_parts`. In
-fp32 they are the CPU's bits too, since a dot of fp32 values is a chain of FMAs.
+goes, and in a split one, whose segments run side by side and are merged by `_merge_parts`. They
+are the CPU's bits too: a dot of fp32 values is a chain of FMAs, and `cpu/tensor_cores/` follows
+Hopper's dot of 16-bit ones.
 
 A tile's rows are (token, query head) pairs that share one key-value head.
 """
@@ -23,7 +24,7 @@ from ..batch import Batch, Tiling
 from ..tensors import AttentionSpec, Cache, Heads
 from .arithmetic import LOG2_E, MASKED, exp, fma
 from .attention_job import Job, WholeTile
-from .formulas import divide, exp2, soft_cap
+from .formulas import divide, grid_weights, power_of_two, soft_cap
 from .launch import admit_next, begin, new_rows, options, wait
 from .layers import key_places
 
@@ -44,15 +45,16 @@ def _empty(ROWS: tl.constexpr, LANES: tl.constexpr) -> "State":
 
 
 @triton.jit
-def _weight(x: tl.tensor, PORTABLE: tl.constexpr) -> tl.tensor:
-    """Outside the portable arithmetic, a state's top is kept in base 2."""
-    return exp(x) if PORTABLE else exp2(x)
+def _shrink(rise: tl.tensor, PORTABLE: tl.constexpr) -> tl.tensor:
+    """What rescales a state whose top has risen. In 16 bits, a top is a whole number in base 2."""
+    return exp(rise) if PORTABLE else power_of_two(rise)
 
 
 @triton.jit
 def _merge(state: "State", part: "State", PORTABLE: tl.constexpr) -> "State":
     top = tl.maximum(state[0], part[0])
-    old, new = _weight(state[0] - top, PORTABLE), _weight(part[0] - top, PORTABLE)
+    old = _shrink(state[0] - top, PORTABLE)
+    new = _shrink(part[0] - top, PORTABLE)
     return (
         top,
         fma(state[1], old, part[1] * new),
@@ -61,43 +63,50 @@ def _merge(state: "State", part: "State", PORTABLE: tl.constexpr) -> "State":
 
 
 @triton.jit
-def _absorb(
-    state: "State",
+def _result(state: "State", PORTABLE: tl.constexpr) -> tl.tensor:
+    mass = state[1][:, None]
+    return divide(state[2], mass) if PORTABLE else state[2] * divide(1.0, mass)
+
+
+@triton.jit
+def _weigh(
+    top: tl.tensor,
     queries: tl.tensor,
     keys: tl.tensor,
-    values: tl.tensor,
     behind: tl.tensor,
     offsets: tl.tensor,
     scale: tl.tensor,
     window: tl.tensor,
     CAP: tl.constexpr,
-) -> "State":
-    """Take in a block of keys. Its first is `behind + offsets[i]` positions before query i."""
+) -> "tuple[tl.tensor, tl.tensor]":
+    """A block's new top and weights. Its first key is `behind + offsets[i]` before query i."""
     PORTABLE: tl.constexpr = queries.dtype == tl.float32
     scores = tl.dot(queries, keys.T, input_precision="ieee")
     if PORTABLE or CAP is not None:
         scores = scores * scale
         scale = 1.0
     if CAP is not None:
-        scores = soft_cap(scores, CAP, PORTABLE)
+        scores = soft_cap(scores, CAP)
     if (behind < BLOCK - 1) | (behind + offsets.shape[0] > window):
         # Unsigned, a key that comes after its query is the farthest of all.
         distance = behind + offsets[:, None] - tl.arange(0, BLOCK)[None, :]
         scores = tl.where(distance.to(tl.uint32) < window.to(tl.uint32), scores, MASKED)
     if PORTABLE:
-        top = tl.maximum(state[0], tl.max(scores, 1))
-        shrink = exp(state[0] - top)
+        top = tl.maximum(top, tl.max(scores, 1))
         weights = exp(scores - top[:, None])
-        ones = tl.full((BLOCK, 1), 1, tl.float32)
-        mass = (state[1] * shrink)[:, None]
-        mass = tl.dot(weights, ones, mass, input_precision="ieee").reshape(top.shape)
     else:
-        top = tl.maximum(state[0], tl.max(scores, 1) * (scale * LOG2_E))
-        shrink = exp2(state[0] - top)
-        weights = exp2(fma(scores, scale * LOG2_E, -top[:, None]))
-        mass = fma(state[1], shrink, tl.sum(weights, 1))
-    total = state[2] * shrink[:, None]
-    return top, mass, tl.dot(weights.to(values.dtype), values, total, input_precision="ieee")
+        top = tl.maximum(top, tl.ceil(tl.max(scores, 1) * (scale * LOG2_E)))
+        weights = grid_weights(scores, scale * LOG2_E, top[:, None], keys.dtype)
+    return top, weights
+
+
+@triton.jit
+def _absorb(state: "State", top: tl.tensor, weights: tl.tensor, values: tl.tensor) -> "State":
+    """The mass is the weights' product with a column of ones, which fixes the order of its sum."""
+    shrink = _shrink(state[0] - top, values.dtype == tl.float32)[:, None]
+    ones = tl.full((BLOCK, state[1].shape[1]), 1, values.dtype)
+    mass = tl.dot(weights, ones, state[1] * shrink, input_precision="ieee")
+    return top, mass, tl.dot(weights, values, state[2] * shrink, input_precision="ieee")
 
 
 @triton.jit(do_not_specialize=["window"])
@@ -123,6 +132,8 @@ def _attend(
     SPLIT: tl.constexpr,
 ) -> None:
     PORTABLE: tl.constexpr = qkv.dtype.element_ty == tl.float32
+    # Some GPUs' shared memory holds only one of a block's keys and values, so they take turns.
+    IN_TURN: tl.constexpr = PORTABLE and LANES > 128
     admit_next()
     head = tl.program_id(0)
     columns = tl.arange(0, LANES)[None, :]
@@ -149,7 +160,9 @@ def _attend(
         wait()
         queries = tl.load(qkv + (rows * STRIDE + query_heads * WIDTH)[:, None] + columns, real, 0)
         for opening in range(first // SEGMENT * SEGMENT, stop, SEGMENT):
-            part = _empty(ROWS, LANES)
+            top, _, total = _empty(ROWS, LANES)
+            # Within a segment the mass has equal columns, as few as a product can have.
+            running = top, tl.zeros((ROWS, 1 if PORTABLE else 8), tl.float32), total
             ending = tl.minimum(stop, opening + SEGMENT)
             for start in range(tl.maximum(first, opening), ending, BLOCK):
                 # A block's number is fetched a turn early, or it would cost a pipeline stage.
@@ -159,8 +172,15 @@ def _attend(
                 # Keys past `stop` are masked later. Skipping them here only saves reading them.
                 wanted = columns < WIDTH if PORTABLE else known
                 ks = tl.load(key_places(keys + page, within, columns, CACHE_STRIDE), wanted, 0)
-                vs = tl.load(values + page + (within * CACHE_STRIDE + columns), known, 0)
-                part = _absorb(part, queries, ks, vs, position - start, offsets, scale, window, CAP)
+                value_places = values + page + (within * CACHE_STRIDE + columns)
+                if not IN_TURN:
+                    vs = tl.load(value_places, known, 0)
+                behind = position - start
+                top, weights = _weigh(running[0], queries, ks, behind, offsets, scale, window, CAP)
+                if IN_TURN:
+                    vs = tl.load(value_places, known, 0)
+                running = _absorb(running, top, weights, vs)
+            part = running[0], tl.max(running[1], 1), running[2]
             if not SPLIT:
                 state = _merge(state, part, PORTABLE)
         if SPLIT:
@@ -170,7 +190,7 @@ def _attend(
             tl.store(target + LANES + 1, part[1], offsets < count)
         else:
             target = out + (rows * OUT_STRIDE + query_heads * WIDTH)[:, None] + columns
-            tl.store(target, divide(state[2], state[1][:, None], PORTABLE), real)
+            tl.store(target, _result(state, PORTABLE), real)
     if tl.program_id(1) == 0:  # even with no tile; the other idle programs make room at once
         wait()
 
@@ -204,7 +224,7 @@ def _merge_parts(
             mass = tl.load(source + LANES + 1)
             state = _merge(state, (top, mass, tl.load(source[:, None] + columns)), PORTABLE)
         target = out + row * OUT_STRIDE + head[:, None] * WIDTH + columns
-        tl.store(target, divide(state[2], state[1][:, None], PORTABLE), columns < WIDTH)
+        tl.store(target, _result(state, PORTABLE), columns < WIDTH)
 
 
 @dataclass(frozen=True)
@@ -279,7 +299,7 @@ def _plain_tile(heads: Heads, dtype: torch.dtype) -> Tile:
     group = int(triton.next_power_of_2(heads.group))
     if dtype == torch.float32:  # its sums are chains, which any tile walks alike
         return Tile(max(16, group), warps=4, stages=1)
-    # Each warp keeps whole rows, so no sum crosses warps.
+    # Each warp keeps whole rows, so that no maximum crosses warps.
     return Tile(max(64, group), warps=max(64, group) // 16, stages=2 if heads.width <= 128 else 1)
 
 

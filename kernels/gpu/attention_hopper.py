@@ -19,6 +19,7 @@ from triton.language.target_info import cuda_capability_geq
 from .. import constants
 from ..tensors import Heads
 from .attention_job import Job
+from .formulas import divide, grid_weights, power_of_two, soft_cap
 from .launch import admit_next, options, wait
 
 BLOCK = gl.constexpr(constants.BLOCK)
@@ -28,6 +29,7 @@ LOG2_E = gl.constexpr(constants.LOG2_E)
 MASKED = gl.constexpr(float("-inf"))
 ROWS = gl.constexpr(64)  # of a warp group
 STAGES = gl.constexpr(4)  # of the ring
+ONES = gl.constexpr(8)  # columns of ones, as few as a product can have; each gives the mass
 
 State = tuple[gl.tensor, gl.tensor, gl.tensor]  # top, mass, total
 # Keys, values, and for each stage a barrier that says it is full and one that says it is free.
@@ -59,18 +61,6 @@ def _load_blocks(
 
 
 @gluon.jit
-def _exp2(x: gl.tensor) -> gl.tensor:
-    return gl.inline_asm_elementwise("ex2.approx.ftz.f32 $0, $1;", "=f,f", [x], gl.float32, True, 1)
-
-
-@gluon.jit
-def _soft_cap(x: gl.tensor, CAP: gl.constexpr) -> gl.tensor:
-    small = _exp2(gl.abs(x) * (-2 / CAP) * LOG2_E)
-    size = (1 - small) / (1 + small) * CAP
-    return gl.where(x < 0, -size, size)
-
-
-@gluon.jit
 def _across(vector: gl.tensor, matrix: gl.tensor) -> gl.tensor:
     """A value for each row, in the matrix's layout."""
     return gl.convert_layout(vector, gl.SliceLayout(1, matrix.type.layout))[:, None]
@@ -79,15 +69,24 @@ def _across(vector: gl.tensor, matrix: gl.tensor) -> gl.tensor:
 @gluon.jit
 def _merge(state: "State", part: "State") -> "State":
     top = gl.maximum(state[0], part[0])
-    old, new = _exp2(state[0] - top), _exp2(part[0] - top)
+    old = power_of_two(state[0] - top)
+    new = power_of_two(part[0] - top)
     total = gl.fma(state[2], _across(old, part[2]), part[2] * _across(new, part[2]))
     return top, gl.fma(state[1], old, part[1] * new), total
+
+
+@gluon.jit
+def _multiply(weights: gl.tensor, right: gl.shared_memory_descriptor, onto: gl.tensor) -> gl.tensor:
+    """Start a product, which must then be waited for."""
+    left = gl.convert_layout(weights, gl.DotOperandLayout(0, onto.type.layout, 2))
+    return hopper.warpgroup_mma(left, right, onto, is_async=True)
 
 
 @gluon.jit
 def _absorb(
     state: "State",
     queries: gl.shared_memory_descriptor,
+    ones: gl.shared_memory_descriptor,
     ring: "Ring",
     index: gl.tensor,
     behind: gl.tensor,
@@ -104,19 +103,18 @@ def _absorb(
     scores = gl.zeros([ROWS, BLOCK], gl.float32, by_key)
     scores = hopper.warpgroup_mma(queries, ks.index(stage).permute((1, 0)), scores, use_acc=False)
     if CAP is not None:
-        scores = _soft_cap(scores * scale, CAP)
+        scores = soft_cap(scores * scale, CAP)
         scale = 1.0
     if AT_EDGE:
         keys = gl.arange(0, BLOCK, gl.SliceLayout(0, by_key))
         distance = behind + offsets[:, None] - keys[None, :]
         scores = gl.where(distance.to(gl.uint32) < window.to(gl.uint32), scores, MASKED)
-    top = gl.maximum(state[0], gl.max(scores, 1) * (scale * LOG2_E))
-    shrink = _exp2(state[0] - top)
-    weights = _exp2(gl.fma(scores, gl.full_like(scores, scale * LOG2_E), -top[:, None]))
-    mass = gl.fma(state[1], shrink, gl.sum(weights, 1))
-    total = state[2] * _across(shrink, state[2])
-    rounded = gl.convert_layout(weights.to(ks.dtype), gl.DotOperandLayout(0, total.type.layout, 2))
-    total = hopper.warpgroup_mma(rounded, vs.index(stage), total)
+    top = gl.maximum(state[0], gl.ceil(gl.max(scores, 1) * (scale * LOG2_E)))
+    shrink = power_of_two(state[0] - top)
+    weights = grid_weights(scores, scale * LOG2_E, top[:, None], ks.dtype)
+    mass = _multiply(weights, ones.permute((1, 0)), state[1] * _across(shrink, state[1]))
+    total = _multiply(weights, vs.index(stage), state[2] * _across(shrink, state[2]))
+    mass, total = hopper.warpgroup_mma_wait(0, deps=[mass, total])
     mbarrier.arrive(free.index(stage))
     return top, mass, total
 
@@ -130,11 +128,12 @@ def _attend_rows(
     GROUP: gl.constexpr,
     CAP: gl.constexpr,
 ) -> None:
-    ring, staging, qkv, out, length, position, first, count, scale, window = shared
+    ring, staging, ones, qkv, out, length, position, first, count, scale, window = shared
     queries = staging.index(HALF)
     width: gl.constexpr = queries.shape[1]
     by_key: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, BLOCK, 16])
     by_lane: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, width, 16])
+    by_one: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, ONES, 16])
     in_memory: gl.constexpr = gl.BlockedLayout([1, 8], [256 // width, width // 8], [4, 1], [1, 0])
     rows = HALF * ROWS + gl.arange(0, ROWS, gl.SliceLayout(1, in_memory))[:, None]
     columns = rows % GROUP * width + gl.arange(0, width, gl.SliceLayout(0, in_memory))[None, :]
@@ -142,21 +141,22 @@ def _attend_rows(
     hopper.fence_async_shared()
     offsets = (HALF * ROWS + gl.arange(0, ROWS, gl.SliceLayout(1, by_key))) // GROUP
     no_top = gl.full([ROWS], NO_SCORE, gl.float32, gl.SliceLayout(1, by_key))
-    empty = no_top, gl.zeros_like(no_top), gl.zeros([ROWS, width], gl.float32, by_lane)
-    state = empty
+    no_total = gl.zeros([ROWS, width], gl.float32, by_lane)
+    state = no_top, gl.zeros_like(no_top), no_total
     for opening in range(first - first % (SEGMENT // BLOCK), count, SEGMENT // BLOCK):
-        part = empty
+        part = no_top, gl.zeros([ROWS, ONES], gl.float32, by_one), no_total
         ending = gl.minimum(count, opening + SEGMENT // BLOCK)
         for index in range(gl.maximum(first, opening), ending):
             behind = position - index * BLOCK
             block = index - first, behind, offsets, scale, window
             # Around the mask alone, this branch would be compiled into selects for every block.
             if (behind < BLOCK - 1) | (behind + 2 * ROWS > window):
-                part = _absorb(part, queries, ring, *block, CAP, True)
+                part = _absorb(part, queries, ones, ring, *block, CAP, True)
             else:
-                part = _absorb(part, queries, ring, *block, CAP, False)
-        state = _merge(state, part)
-    queries.store((state[2] / _across(state[1], state[2])).to(queries.dtype))
+                part = _absorb(part, queries, ones, ring, *block, CAP, False)
+        mass = gl.convert_layout(gl.max(part[1], 1), no_top.type.layout)
+        state = _merge(state, (part[0], mass, part[2]))
+    queries.store((state[2] * _across(divide(1.0, state[1]), state[2])).to(queries.dtype))
     target = out + rows // GROUP * OUT_STRIDE + columns
     gl.store(target, queries.load(in_memory), rows // GROUP < length)
 
@@ -191,6 +191,9 @@ def _attend_whole(
     staging = gl.allocate_shared_memory(keys.dtype, [2, ROWS, WIDTH], keys.layout)
     ks = gl.allocate_shared_memory(keys.dtype, [STAGES, BLOCK, WIDTH], keys.layout)
     vs = gl.allocate_shared_memory(keys.dtype, [STAGES, BLOCK, WIDTH], keys.layout)
+    spread: gl.constexpr = gl.BlockedLayout([1, 4], [2, 16], [4, 1], [1, 0])
+    ones = gl.full([ONES, BLOCK], 1, keys.dtype, spread)
+    ones = gl.allocate_shared_memory(keys.dtype, [ONES, BLOCK], keys.layout, ones)
     full = gl.allocate_shared_memory(gl.int64, [STAGES, 1], mbarrier.MBarrierLayout())
     free = gl.allocate_shared_memory(gl.int64, [STAGES, 1], mbarrier.MBarrierLayout())
     for stage in gl.static_range(STAGES):
@@ -203,7 +206,7 @@ def _attend_whole(
         heads = gl.program_id(0) * GROUP * WIDTH
         source = qkv + row * STRIDE + heads
         target = out + row * OUT_STRIDE + heads
-        shared = ring, staging, source, target, length, position, first, count, scale, window
+        shared = ring, staging, ones, source, target, length, position, first, count, scale, window
         gl.warp_specialize(
             [
                 (_attend_rows, (shared, 0, STRIDE, OUT_STRIDE, GROUP, CAP)),

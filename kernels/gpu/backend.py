@@ -12,10 +12,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..arithmetics import PORTABLE, Arithmetic
+from ..arithmetics import PORTABLE, TENSOR_CORES, Arithmetic
 from ..batch import Batch
 from ..constants import BLOCK
-from ..platforms import gpu_libraries
+from ..errors import StartupError
+from ..platforms import gpu_capability, gpu_libraries
 from ..slots import History, Readings, Rows, Settings
 from ..tensors import (
     PLAIN,
@@ -26,21 +27,24 @@ from ..tensors import (
     HeadNorms,
     Heads,
     Matrix,
-    Mode,
     Norm,
+    Wanted,
     round_up,
 )
-from . import attention, check, layers, matmul, sampling
+from . import attention, check, layers, matmul
 from .epilogue import with_epilogue
-from .history import exchange_tokens
 from .launch import aligned_copy, new_rows
+from .sampling.history import exchange_tokens
+from .sampling.read import read
 from .timing import Stopwatch
 
 _COMPILERS = 8
 
 
 class GpuOps:
-    def __init__(self, device: torch.device, dtype: torch.dtype, heads: Heads, mode: Mode) -> None:
+    def __init__(
+        self, device: torch.device, dtype: torch.dtype, heads: Heads, mode: Wanted
+    ) -> None:
         self.device = device
         self.dtype = torch.float32 if mode == "portable" else dtype
         self._heads = heads
@@ -52,13 +56,22 @@ class GpuOps:
         )
         self._products: dict[tuple[int, Hashable], matmul.Product] = {}  # by rows and kind
         self.tiling = self._attention.tiling
+        if mode in TENSOR_CORES and self.arithmetic.name != mode:
+            raise StartupError(
+                f"this GPU is sm_{gpu_capability(device)}, and the {mode} arithmetic needs "
+                f"sm_{TENSOR_CORES[mode].capability} or --device cpu"
+            )
 
     @property
     def arithmetic(self) -> Arithmetic:
-        if self._deterministic and self.dtype == torch.float32:
+        if not self._deterministic:
+            return Arithmetic("unchecked gpu", gpu_libraries(self.device))
+        if self.dtype == torch.float32:
             return PORTABLE
-        kind = "tensor cores" if self._deterministic else "unchecked"
-        return Arithmetic(kind, gpu_libraries(self.device))
+        for name, cores in TENSOR_CORES.items():
+            if cores.capability == gpu_capability(self.device):
+                return Arithmetic(name)
+        return Arithmetic("tensor cores", gpu_libraries(self.device))
 
     @property
     def cache_bytes(self) -> int:
@@ -71,8 +84,10 @@ class GpuOps:
         self, uses: Sequence[tuple[Sequence[Matrix], Sequence[int]]], done: Callable[[], None]
     ) -> None:
         choices = attention.candidates(self._heads, self.dtype)
+        like = self.zeros((1,), self.dtype)
+        if self.arithmetic.name in TENSOR_CORES:
+            check.check_grid(like)
         if self._deterministic:
-            like = self.zeros((1,), self.dtype)
             self._attention = check.admitted_attention(self._attention, choices, like)
             with ThreadPoolExecutor(_COMPILERS, initializer=self.activate) as pool:
                 for matrices, sizes in uses:
@@ -86,7 +101,7 @@ class GpuOps:
                     done()
             stream.synchronize()
         else:
-            self._attention = choices[0]
+            self._attention = check.runnable_attention(choices, like)
         self.tiling = self._attention.tiling
 
     def _compile_products(self, like: Matrix, sizes: Sequence[int], pool: Executor) -> None:
@@ -191,4 +206,4 @@ class GpuOps:
         drawable: int,
         plain: bool,
     ) -> None:
-        sampling.read(logits, settings, history, rows, out, drawable, plain)
+        read(logits, settings, history, rows, out, drawable, plain)

@@ -7,20 +7,25 @@ from functools import partial
 
 import numpy as np
 import torch
+import triton
+import triton.language as tl
 from torch import Tensor
-from triton.compiler.errors import CompilationError
+from triton.errors import TritonError
 from triton.runtime.errors import OutOfResources
 
+from ..arithmetics import grid_powers
 from ..batch import BatchFormat, Spans
-from ..constants import BLOCK, SEGMENT
+from ..constants import BLOCK, GRID_STEPS, SEGMENT
 from ..errors import StartupError
 from ..tensors import NO_WINDOW, AttentionSpec, Cache, Heads, Matrix, round_up
 from .attention import Attention
-from .launch import aligned_copy, new_rows
+from .formulas import grid_weights
+from .launch import aligned_copy, begin, new_rows, options
 from .matmul import Product
 
 _log = logging.getLogger(__name__)
 
+_GRID_STEP = tl.constexpr(1 / GRID_STEPS)
 _SLAB = 8192
 _ATTENTION_LENGTH = 2 * SEGMENT + 2 * BLOCK  # three segments, so that the order of merging shows
 _ATTENTION_WINDOW = SEGMENT + 37  # the last queries then skip a whole segment
@@ -104,8 +109,7 @@ def admitted_attention(
     try:
         expected = [_attend_in_chunks(reference, *trial, chunk=length) for trial in trials]
     except OutOfResources as error:
-        problem = f"heads of width {heads.width} in {like.dtype}"
-        raise StartupError(f"this GPU has too little shared memory for {problem}") from error
+        raise _too_wide(heads, like) from error
     for attention in candidates:
         if all(
             _matches(partial(_attend_in_chunks, attention, *trial, chunk), wanted)
@@ -114,6 +118,22 @@ def admitted_attention(
         ):
             return attention
     raise _refusal("attention kernel")
+
+
+def runnable_attention(candidates: Sequence[Attention], like: Tensor) -> Attention:
+    """The first candidate that compiles and fits, whatever its bits."""
+    heads = candidates[0].heads
+    trial = _attention_inputs(heads, like, torch.Generator(like.device), cancel=False)
+    for attention in candidates:
+        run = partial(_attend_in_chunks, attention, *trial, AttentionSpec(1.0), 101)
+        if _attempt(run) is not None:
+            return attention
+    raise _too_wide(heads, like)
+
+
+def _too_wide(heads: Heads, like: Tensor) -> StartupError:
+    problem = f"heads of width {heads.width} in {like.dtype}"
+    return StartupError(f"this GPU has too little shared memory for {problem}")
 
 
 def _attention_inputs(
@@ -149,13 +169,42 @@ def _attend_in_chunks(
 
 
 def _matches(run: Callable[[], Tensor], expected: Tensor) -> bool:
+    result = _attempt(run)
+    return result is not None and same_bits(result, expected)
+
+
+def _attempt(run: Callable[[], Tensor]) -> Tensor | None:
+    """None if the kernel does not compile, or does not fit this GPU."""
     try:
-        return same_bits(run(), expected)
-    except OutOfResources:  # the tile needs more shared memory than this GPU has
-        return False
-    except CompilationError:
-        _log.warning("This Triton cannot compile one of the faster kernels", exc_info=True)
-        return False
+        return run()
+    except OutOfResources:
+        return None
+    except (torch.OutOfMemoryError, torch.AcceleratorError):
+        raise
+    except (TritonError, RuntimeError) as error:  # a failed pass of the compiler is the latter
+        reason = str(error).strip().rpartition("\n")[2]
+        _log.warning("This Triton cannot compile one of the faster kernels: %s", reason)
+        return None
+
+
+def check_grid(like: Tensor) -> None:
+    """The GPU's approximate powers of two must round to the exact ones, on the whole grid."""
+    expected = grid_powers(like.dtype).to(like.device)
+    found = torch.empty_like(expected)
+    _powers_on_grid[(triton.cdiv(len(found), 1024),)](found, len(found), 1024, **options())
+    if not same_bits(found, expected):
+        raise StartupError(
+            "this GPU's powers of two are not those of its arithmetic's definition; "
+            "--portable does without them"
+        )
+
+
+@triton.jit
+def _powers_on_grid(out: tl.tensor, count: tl.tensor, PIECE: tl.constexpr) -> None:
+    begin()
+    at = tl.program_id(0) * PIECE + tl.arange(0, PIECE)
+    steps = (at - count // 2).to(tl.float32)
+    tl.store(out + at, grid_weights(steps, _GRID_STEP, 0.0, out.dtype.element_ty), at < count)
 
 
 def _refusal(what: str) -> StartupError:

@@ -1,7 +1,7 @@
-"""Activations, the soft cap and sums, on fp32 values.
+"""Activations, the soft cap, sums and attention's weights, on fp32 values.
 
-With PORTABLE, each does the operations of `cpu/formulas.py` in the same order. Without it, the
-GPU's own approximations and order of summing are faster, and as repeatable on one architecture.
+With PORTABLE, each does the operations of `cpu/formulas.py` in the same order. Without it, those
+of `cpu/tensor_cores/formulas.py`, which are quicker and exact enough for 16-bit results.
 """
 
 import triton
@@ -9,68 +9,114 @@ import triton.language as tl
 from triton.language.target_info import is_cuda
 
 from .. import constants
-from .arithmetic import LOG2_E, exp, fma
+from .arithmetic import LOG2_E, ROUNDER, exp, fma
 
+EXP2_SERIES = tl.constexpr(constants.EXP2_SERIES)
 GELU_TANH = tl.constexpr(constants.GELU_TANH)
+GRID_ROUNDER = tl.constexpr(constants.GRID_ROUNDER)
+RECIPROCAL_SERIES = tl.constexpr(constants.RECIPROCAL_SERIES)
+ROOT_GUESS_BITS = tl.constexpr(constants.ROOT_GUESS_BITS)
+ROOT_STEPS = tl.constexpr(constants.ROOT_STEPS)
+SIGMOID_LIMIT = tl.constexpr(constants.SIGMOID_LIMIT)
 TAIL_RATE = tl.constexpr(constants.TAIL_RATE)
 TAIL_SERIES = tl.constexpr(constants.TAIL_SERIES)
 
 
 @triton.jit
-def exp2(x: tl.tensor) -> tl.tensor:
-    """Subnormal results become 0. `tl.exp2` keeps them, at four times the instructions."""
-    if is_cuda():
-        return tl.inline_asm_elementwise(
+def power_of_two(whole: tl.tensor) -> tl.tensor:
+    """2 to a whole number that is at most 0. Under -126 it is 0."""
+    biased = tl.maximum(whole, -127.0) + (ROUNDER + 127)
+    return (biased.to(tl.int32, bitcast=True) << 23).to(tl.float32, bitcast=True)
+
+
+@triton.jit
+def grid_weights(
+    scores: tl.tensor, rate: tl.tensor, top: tl.tensor, KIND: tl.constexpr
+) -> tl.tensor:
+    """2^(scores · rate - top), with the exponent rounded to the grid and the power to KIND.
+
+    The instruction is approximate, but no point of the grid is near enough to a tie for its error
+    to survive the rounding. The start-up check tries them all.
+    """
+    x = fma(scores, rate, GRID_ROUNDER - top) - GRID_ROUNDER
+    if is_cuda():  # `tl.exp2` keeps subnormal results, at four times the instructions
+        x = tl.inline_asm_elementwise(
             "ex2.approx.ftz.f32 $0, $1;", "=f,f", [x], tl.float32, True, 1
         )
-    return tl.exp2(x)
+    else:
+        x = tl.exp2(x)
+    return x.to(KIND)
 
 
 @triton.jit
-def _exp(x: tl.tensor, PORTABLE: tl.constexpr) -> tl.tensor:
-    return exp(x) if PORTABLE else exp2(x * LOG2_E)
-
-
-@triton.jit
-def divide(a: tl.tensor, b: tl.tensor, PORTABLE: tl.constexpr) -> tl.tensor:
+def divide(a: tl.tensor, b: tl.tensor) -> tl.tensor:
+    """Correctly rounded, which `/` is not."""
     a, b = tl.broadcast(tl.cast(a, tl.float32), tl.cast(b, tl.float32))
-    return tl.div_rn(a, b) if PORTABLE else a / b
+    return tl.div_rn(a, b)
 
 
 @triton.jit
 def mean(x: tl.tensor, COUNT: tl.constexpr, PORTABLE: tl.constexpr) -> tl.tensor:
-    """[rows, 1] from [rows, lanes], where the lanes past COUNT hold zeros."""
-    if PORTABLE:
-        for _ in tl.static_range(20):  # enough halvings for any width
-            if x.shape[1] > 1:
+    """[rows, 1] from [rows, lanes], where the lanes past COUNT hold zeros.
+
+    The promise: each sum has two terms. The portable tree folds a row in halves. The other adds
+    neighbours, which share a thread or a warp until few terms are left.
+    """
+    for _ in tl.static_range(20):  # enough halvings for any width
+        if x.shape[1] > 1:
+            if PORTABLE:
                 x = tl.sum(x.reshape(x.shape[0], 2, x.shape[1] // 2), 1)
-    else:
-        x = tl.sum(x, 1, keep_dims=True)
-    return divide(x, COUNT, PORTABLE)
+            else:
+                x = tl.sum(x.reshape(x.shape[0], x.shape[1] // 2, 2), 2)
+    return divide(x, COUNT) if PORTABLE else x * (1 / COUNT)
 
 
 @triton.jit
 def inverse_root(x: tl.tensor, PORTABLE: tl.constexpr) -> tl.tensor:
-    return divide(1.0, tl.sqrt_rn(x), True) if PORTABLE else tl.rsqrt(x)
+    if PORTABLE:
+        root = divide(1.0, tl.sqrt_rn(x))
+    else:
+        root = (ROOT_GUESS_BITS - (x.to(tl.int32, bitcast=True) >> 1)).to(tl.float32, bitcast=True)
+        for _ in tl.static_range(ROOT_STEPS):
+            root *= fma(x * -0.5 * root, root, 1.5)
+    return root
+
+
+@triton.jit
+def _sigmoid_tail(z: tl.tensor) -> tl.tensor:
+    """sigmoid(-|z|), with no division."""
+    size = tl.minimum(tl.abs(z), SIGMOID_LIMIT)
+    biased = fma(size, -LOG2_E, ROUNDER + 127)
+    f = fma(size, -LOG2_E, (ROUNDER + 127) - biased)
+    series = fma(f, EXP2_SERIES[0], EXP2_SERIES[1])
+    for i in tl.static_range(2, 4):
+        series = fma(series, f, EXP2_SERIES[i])
+    scale = (biased.to(tl.int32, bitcast=True) << 23).to(tl.float32, bitcast=True)
+    small = fma(series, f, 1.0) * scale
+    series = fma(small, RECIPROCAL_SERIES[0], RECIPROCAL_SERIES[1])
+    for i in tl.static_range(2, 6):
+        series = fma(series, small, RECIPROCAL_SERIES[i])
+    return small * series
 
 
 @triton.jit
 def _times_sigmoid(x: tl.tensor, z: tl.tensor, PORTABLE: tl.constexpr) -> tl.tensor:
+    """`z` has the sign of `x`."""
     if PORTABLE:
         small = exp(-tl.abs(z))
         result = tl.div_rn(tl.where(z < 0, x * small, x), 1 + small)
     else:
-        result = x / (1 + _exp(-z, False))
+        result = fma(tl.abs(x) * -1.0, _sigmoid_tail(z), tl.maximum(x, 0.0))
     return result
 
 
 @triton.jit
-def _gelu(x: tl.tensor, PORTABLE: tl.constexpr) -> tl.tensor:
-    t = divide(1.0, fma(tl.abs(x), TAIL_RATE, 1.0), PORTABLE)
+def _gelu(x: tl.tensor) -> tl.tensor:
+    t = divide(1.0, fma(tl.abs(x), TAIL_RATE, 1.0))
     series = fma(t, TAIL_SERIES[0], TAIL_SERIES[1])
     for i in tl.static_range(2, 5):
         series = fma(series, t, TAIL_SERIES[i])
-    tail = series * t * _exp(x * x * -0.5, PORTABLE)
+    tail = series * t * exp(x * x * -0.5)
     return x * tl.where(x < 0, tail, 1 - tail)
 
 
@@ -79,14 +125,14 @@ def activated(x: tl.tensor, ACTIVATION: tl.constexpr, PORTABLE: tl.constexpr) ->
     if ACTIVATION == "silu":
         x = _times_sigmoid(x, x, PORTABLE)
     elif ACTIVATION == "gelu":
-        x = _gelu(x, PORTABLE)
+        x = _gelu(x)
     elif ACTIVATION == "gelu_tanh":
         x = _times_sigmoid(x, x * fma(x * x, GELU_TANH[0], GELU_TANH[1]), PORTABLE)
     return x
 
 
 @triton.jit
-def soft_cap(x: tl.tensor, CAP: tl.constexpr, PORTABLE: tl.constexpr) -> tl.tensor:
-    small = _exp(tl.abs(x) * (-2 / CAP), PORTABLE)
-    size = divide(1 - small, 1 + small, PORTABLE) * CAP
+def soft_cap(x: tl.tensor, CAP: tl.constexpr) -> tl.tensor:
+    small = exp(tl.abs(x) * (-2 / CAP))
+    size = divide(1 - small, 1 + small) * CAP
     return tl.where(x < 0, -size, size)

@@ -5,6 +5,7 @@ ones still run, which hides its launch and its first loads. So a kernel must `wa
 writes anything, or reads what another kernel writes. Its end then implies theirs.
 """
 
+from functools import cache
 from typing import Any
 
 import torch
@@ -22,6 +23,21 @@ def options(**tuning: Any) -> dict[str, Any]:
     # tile, and lets library functions flush subnormals, which the CPU does not.
     exact = {"enable_fp_fusion": False, "enable_reflect_ftz": False}
     return {**exact, "launch_pdl": cuda_capability_geq(9), **tuning}
+
+
+def has_copy_engine() -> bool:
+    return bool(cuda_capability_geq(9))
+
+
+def shared_bytes() -> int:
+    """The most shared memory that a program can have on the current GPU."""
+    driver = triton.runtime.driver.active
+    return _shared_bytes(driver, driver.get_current_device())
+
+
+@cache
+def _shared_bytes(driver: Any, device: int) -> int:
+    return int(driver.utils.get_device_properties(device)["max_shared_mem"])
 
 
 @triton.jit

@@ -7,7 +7,8 @@ split-K. Tensor cores then give the same bits for any tile. That is observed, no
 
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 import triton
@@ -17,17 +18,42 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 
 from ..tensors import Matrix
 from .epilogue import store_with_epilogue, with_epilogue
-from .launch import admit_next, new_rows, options, wait
+from .launch import admit_next, has_copy_engine, new_rows, options, shared_bytes, wait
 
 Product = Callable[[Tensor, Matrix], Tensor]
+# A descriptor for the copy engine. Before Hopper there is no such engine, and Triton would load a
+# descriptor's elements one by one, so it is a pointer and the rows' stride.
+Source = tuple[Any, ...]
 
+_SPARE = 1024  # bytes of shared memory, for barriers
 _STRIP = tl.constexpr(2048)  # rows that sweep the weight together, so that it is read from L2
+
+
+@triton.jit
+def _block(
+    source: "Source",
+    first: tl.tensor,
+    count: tl.tensor,
+    at: tl.tensor,
+    k: tl.tensor,
+    ROWS: tl.constexpr,
+    DEPTH: tl.constexpr,
+) -> tl.tensor:
+    """[ROWS, DEPTH] from row `first` and input `at`, with zeros beyond the last input."""
+    if len(source) == 1:
+        block = source[0].load([first, at])
+    else:
+        pointer, stride = source
+        rows = tl.minimum(first + tl.arange(0, ROWS), count - 1).to(tl.int64)[:, None]
+        inputs = at + tl.arange(0, DEPTH)[None, :]
+        block = tl.load(pointer + rows * stride + inputs, inputs < k, 0)
+    return block
 
 
 @triton.jit(do_not_specialize=["m"])
 def _product(
-    x: tl.tensor_descriptor,
-    w: tl.tensor_descriptor,
+    x: "Source",
+    w: "Source",
     out: tl.tensor,
     m: tl.tensor,
     n: tl.tensor,
@@ -52,8 +78,8 @@ def _product(
     wait()
     total = tl.zeros((COLUMNS, ROWS) if SWAP else (ROWS, COLUMNS), tl.float32)
     for at in range(0, k, DEPTH):
-        xs, ws = x.load([row, at]), w.load([column, at])  # zero beyond the edges
-        ws = ws.to(xs.dtype)
+        xs = _block(x, row, m, at, k, ROWS, DEPTH)
+        ws = _block(w, column, n, at, k, COLUMNS, DEPTH).to(xs.dtype)
         if SWAP:
             total = tl.dot(ws, xs.T, total, input_precision="ieee")
         else:
@@ -80,14 +106,26 @@ class Tile:
         epilogue = weight.epilogue
         out = new_rows(x, m, weight.results)
         _product[(triton.cdiv(m, self.rows) * triton.cdiv(n, self.columns),)](
-            TensorDescriptor(x, [_readable_rows(x), k], [x.stride(0), 1], [self.rows, self.depth]),
-            TensorDescriptor.from_tensor(weight.data, [self.columns, self.depth]),
+            _source(x, _readable_rows(x), self.rows, self.depth),
+            _source(weight.data, n, self.columns, self.depth),
             *(out, m, n, k, out.stride(0)),
             *(weight.bias, epilogue.activation, epilogue.gated, epilogue.cap),
             *(self.rows, self.columns, self.depth, self.swap),
             **options(num_warps=self.warps, num_stages=self.stages),
         )
         return out
+
+    def fitted(self, room: int) -> "Tile | None":
+        """With as many of its stages of 16-bit values as fit in that much shared memory."""
+        stages = min(self.stages, (room - _SPARE) // (2 * self.depth * (self.rows + self.columns)))
+        return replace(self, stages=stages) if stages > 1 else None
+
+
+def _source(matrix: Tensor, readable: int, rows: int, depth: int) -> Source:
+    stride = matrix.stride(0)
+    if not has_copy_engine():
+        return matrix, stride
+    return (TensorDescriptor(matrix, [readable, matrix.shape[1]], [stride, 1], [rows, depth]),)
 
 
 def _readable_rows(x: Tensor) -> int:
@@ -141,7 +179,7 @@ _WIDE = Tile(128, 256, 64, warps=8, stages=4)
 def reference(dtype: torch.dtype) -> Tile:
     """The tile that defines the bits. It fits the shared memory of any supported GPU."""
     if dtype == torch.float32:
-        return Tile(64, 16, 16, warps=4, stages=3)
+        return Tile(32, 32, 16, warps=4, stages=3)  # with 64 rows, sm_100 would round to TF32
     return Tile(64, 64, 64, warps=4, stages=4)
 
 
@@ -154,4 +192,6 @@ def candidates(like: Matrix, dtype: torch.dtype, rows: int) -> list[Product]:
             return [*matmul_fp32.tiles(like, rows)]
         return []
     tiles = [tile for tile in _TILES if rows / 4 <= tile.rows < 2 * rows]
-    return [*tiles, *([_WIDE] if rows > _WIDE.rows and not like.is_plain else []), cublaslt_product]
+    if rows > _WIDE.rows and not like.is_plain:
+        tiles.append(_WIDE)
+    return [*filter(None, (tile.fitted(shared_bytes()) for tile in tiles)), cublaslt_product]

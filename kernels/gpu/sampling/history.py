@@ -4,12 +4,12 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from .. import batch as batches
-from .. import slots
-from ..batch import Batch
-from ..slots import History, Rows, Settings
-from .arithmetic import mix
-from .launch import begin, options
+from ... import batch as batches
+from ... import slots
+from ...batch import Batch
+from ...slots import History, Rows, Settings
+from ..arithmetic import mix
+from ..launch import begin, options
 
 NO_SLOT = tl.constexpr(batches.NO_SLOT)
 PENDING = tl.constexpr(batches.PENDING)

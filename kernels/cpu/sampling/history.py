@@ -1,9 +1,9 @@
 """Keep each slot's tokens, and fold the settled ones into its counts, hash and top-p."""
 
-from ..batch import NO_SLOT, PENDING
-from ..slots import SEEN, History, Rows, Settings
-from .arithmetic import i64, mix, u64
-from .jit import Array, Scalar, helper, kernel
+from ...batch import NO_SLOT, PENDING
+from ...slots import SEEN, History, Rows, Settings
+from ..arithmetic import i64, mix, u64
+from ..jit import Array, Scalar, helper, kernel
 
 
 @kernel

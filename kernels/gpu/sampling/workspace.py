@@ -6,8 +6,8 @@ import torch
 import triton
 from torch import Tensor
 
-from ..constants import CHUNK
-from ..slots import A
+from ...constants import CHUNK
+from ...slots import A
 
 GROUP = 128  # tokens summarised by one maximum, from which truncation bounds its search
 

@@ -5,8 +5,8 @@ Ranks and masses are integers, so the result is exact, and any search finds the 
 
 import numpy as np
 
-from .arithmetic import f32, fma, i64, log, rank, score_of, weight
-from .jit import Array, Scalar, helper
+from ..arithmetic import f32, fma, i64, log, rank, score_of, weight
+from ..jit import Array, Scalar, helper
 
 _LOWEST = np.iinfo(np.int64).min
 _HIGHEST = np.iinfo(np.int64).max

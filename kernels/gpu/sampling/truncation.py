@@ -8,10 +8,9 @@ so neither the bound nor the candidates' order can change the result.
 import triton
 import triton.language as tl
 
-from .. import constants
-from ..slots import History, Rows, Settings
-from . import workspace
-from .arithmetic import (
+from ... import constants
+from ...slots import History, Rows, Settings
+from ..arithmetic import (
     HIGHEST_RANK,
     LOWEST_RANK,
     LOWEST_SCORE,
@@ -24,8 +23,9 @@ from .arithmetic import (
     score_of,
     weight,
 )
+from ..launch import begin
+from . import workspace
 from .history import NO_SLOT, top_p_at
-from .launch import begin
 from .workspace import Stage
 
 CHUNK = tl.constexpr(constants.CHUNK)

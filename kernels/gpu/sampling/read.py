@@ -1,8 +1,8 @@
-"""Read rows of logits on the GPU, with the bits of `cpu/sampling.py`.
+"""Read rows of logits on the GPU, with the bits of `cpu/sampling/read.py`.
 
 The launches are the same for any number of rows and any settings:
 
-    commit → _scan → [bound → sift → cut → _draw_staged] → _epilogue
+    commit → _scan → [bound → sift → cut → _draw_staged] → _finish
 
 `_scan` draws at once for a row that needs nothing from the rest of its vocabulary. A staged row
 leaves its scores for the bracketed kernels, which are left out when every row is plain.
@@ -12,10 +12,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from .. import constants, slots
-from ..slots import History, Readings, Rows, Settings
-from . import truncation
-from .arithmetic import (
+from ... import constants, slots
+from ...slots import History, Readings, Rows, Settings
+from ..arithmetic import (
     HIGHEST_RANK,
     INFINITY,
     LOWEST_RANK,
@@ -33,8 +32,9 @@ from .arithmetic import (
     token_of,
     weight,
 )
+from ..launch import begin, options
+from . import truncation
 from .history import NO_SLOT, SEEN, commit, context_at
-from .launch import begin, options
 from .truncation import CHUNK, GROUP, chunk_peak, staged_slot
 from .workspace import Stage, Summary, new_stage, new_summary
 
@@ -232,7 +232,7 @@ def _report(
 
 
 @triton.jit(do_not_specialize=["max_length"])
-def _epilogue(
+def _finish(
     logits: tl.tensor,
     settings: "Settings[tl.tensor]",
     history: "History[tl.tensor]",
@@ -314,7 +314,7 @@ def read(
         width = stage.candidates.shape[1]
         truncation.cut[(count,)](settings, rows, stage, width, COLUMNS=512, **options(num_warps=8))
         _draw_staged[chunks, count](*state, summary, stage, max_length, **options(num_warps=4))
-    _epilogue[(count,)](
+    _finish[(count,)](
         *(logits, *state, summary, stage, out, stride, out.tokens.stride(0), max_length),
         *(vocabulary, chunks, triton.next_power_of_2(chunks)),
         **options(),

@@ -1,14 +1,14 @@
 """Read rows of logits on the CPU: adjust, truncate, draw, and report logprobs.
 
-This is the plain statement of what `gpu/sampling.py` computes, bit for bit.
+This is the plain statement of what `gpu/sampling/read.py` computes, bit for bit.
 """
 
 import numba
 import numpy as np
 
-from ..batch import NO_SLOT
-from ..constants import CHUNK, MASS_ONE, SCORE_LIMIT
-from ..slots import (
+from ...batch import NO_SLOT
+from ...constants import CHUNK, MASS_ONE, SCORE_LIMIT
+from ...slots import (
     BAD_LOGITS,
     COUNT,
     ENDS,
@@ -20,7 +20,7 @@ from ..slots import (
     Rows,
     Settings,
 )
-from .arithmetic import (
+from ..arithmetic import (
     exp,
     f32,
     fma,
@@ -34,8 +34,8 @@ from .arithmetic import (
     token_of,
     weight,
 )
+from ..jit import Array, Scalar, helper, inline, parallel_kernel
 from .history import commit, context_at, top_p_at
-from .jit import Array, Scalar, helper, inline, parallel_kernel
 from .truncation import truncate
 
 _MASKED = np.float32(-np.inf)

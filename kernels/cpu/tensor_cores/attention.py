@@ -1,0 +1,154 @@
+"""Paged causal attention as `gpu/attention.py` does it in 16 bits, over the CPU's cache.
+
+The promise: blocks and segments are those of the portable attention. A state's top is a whole
+number in base 2, so rescaling is exact. Its mass is one more column of its total, that of values
+which are all 1.
+"""
+
+import numba
+import numpy as np
+
+from ...arithmetics import GRID_LIMIT
+from ...constants import BLOCK, GRID_ROUNDER, GRID_STEPS, LOG2_E, NO_SCORE, SEGMENT
+from ..arithmetic import f32, fma, i64
+from ..formulas import soft_cap
+from ..jit import Array, Scalar, helper, inline, parallel_kernel
+from ..matmul import PANEL
+from .definition import Rule
+from .formulas import power_of_two
+from .matmul import accumulate
+
+State = tuple[Array, Array]  # top [rows], total [rows, padded width + PANEL]
+Spec = tuple[float, float, int]  # the scores' scale, their cap or 0, and the window
+
+
+@helper
+def _new_state(rows: int, width: int) -> State:
+    return np.full(rows, NO_SCORE, np.float32), np.zeros((rows, width + PANEL), np.float32)
+
+
+@inline
+def _weight(x: Scalar, powers: Array) -> Scalar:
+    if np.isnan(x):
+        return x
+    return powers[i64((min(max(x, f32(-GRID_LIMIT)), f32(GRID_LIMIT)) + GRID_LIMIT) * GRID_STEPS)]
+
+
+@helper
+def _weigh(
+    scores: Array, state: State, unmasked: int, group: int, spec: Spec, powers: Array
+) -> None:
+    """Turn a block's scores into weights, and rescale the state to match.
+
+    The tile's first token sees `unmasked` of the block's keys, and each later token one more.
+    """
+    top, total = state
+    scale, cap, window = spec
+    rate = f32(LOG2_E) if cap else f32(scale) * f32(LOG2_E)
+    for row in range(len(scores)):
+        if cap:
+            for key in range(BLOCK):
+                scores[row, key] *= f32(scale)
+            soft_cap(scores[row], cap)
+        visible = unmasked + row // group
+        highest = f32(-np.inf)
+        for key in range(BLOCK):
+            score = scores[row, key] if visible - window <= key < visible else f32(-np.inf)
+            scores[row, key] = score
+            highest = max(highest, score)
+        new_top = max(top[row], np.ceil(highest * rate))
+        for key in range(BLOCK):
+            x = fma(scores[row, key], rate, f32(GRID_ROUNDER) - new_top) - f32(GRID_ROUNDER)
+            scores[row, key] = _weight(x, powers)
+        shrink = power_of_two(top[row] - new_top)
+        top[row] = new_top
+        for j in range(total.shape[1]):
+            total[row, j] *= shrink
+
+
+@helper
+def _merge(state: State, part: State) -> None:
+    """Fold `part` into `state`, and empty it."""
+    top, total = state
+    part_top, part_total = part
+    for row in range(len(top)):
+        new_top = max(top[row], part_top[row])
+        old = power_of_two(top[row] - new_top)
+        new = power_of_two(part_top[row] - new_top)
+        top[row] = new_top
+        part_top[row] = NO_SCORE
+        for j in range(total.shape[1]):
+            total[row, j] = fma(total[row, j], old, part_total[row, j] * new)
+            part_total[row, j] = 0
+
+
+@helper
+def _tile(
+    qkv: Array,
+    cache: tuple[Array, Array, Array],
+    tile: Array,
+    head: int,
+    spec: Spec,
+    powers: Array,
+    rule: Rule,
+    out: Array,
+) -> None:
+    keys, values, blocks = cache
+    first, count, position, table = tile
+    _, kv_heads, width, _ = keys.shape
+    padded = values.shape[3]
+    group = out.shape[1] // (kv_heads * width)
+    rows = count * group
+    column = head * group * width
+    stop = position + count
+    queries = (
+        qkv[first : first + count, column : column + group * width].copy().reshape(rows, width)
+    )
+    scores = np.empty((rows, BLOCK), np.float32)
+    state = _new_state(rows, padded)
+    part = _new_state(rows, padded)
+    zero = i64(0)
+    panel = i64(PANEL)
+    ones = np.ones((1, 1, 1, PANEL), np.float32), zero, zero, zero
+    for start in range(max(position + 1 - spec[2], 0) // BLOCK * BLOCK, stop, BLOCK):
+        page = (blocks[table + start // BLOCK] * kv_heads + head) * BLOCK
+        known = min(BLOCK, stop - start)
+        scores[:] = 0
+        key_block = keys, page * width, i64(BLOCK), panel
+        accumulate(queries, width, -(-known // PANEL), key_block, scores, zero, rule)
+        _weigh(scores, part, position + 1 - start, group, spec, powers)
+        value_block = values, page * padded, padded, panel
+        accumulate(scores, known, padded // PANEL, value_block, part[1], zero, rule)
+        accumulate(scores, known, i64(1), ones, part[1], padded, rule)
+        if (start + BLOCK) % SEGMENT == 0 or start + BLOCK >= stop:
+            _merge(state, part)
+    total = state[1]
+    for row in range(rows):
+        target = out[first + row // group, column + row % group * width :]
+        share = f32(1) / total[row, padded]
+        for j in range(width):
+            target[j] = total[row, j] * share
+
+
+@parallel_kernel
+def attend(
+    qkv: Array,
+    keys: Array,
+    values: Array,
+    blocks: Array,
+    tiles: Array,
+    scale: float,
+    cap: float,
+    window: int,
+    powers: Array,  # `grid_powers`, in fp32
+    numbers: Array,  # a `Rule`'s
+    threads: int,
+    out: Array,
+) -> None:
+    kv_heads = keys.shape[1]
+    for thread in numba.prange(threads):  # jobs are dealt in turn, since their sizes run downhill
+        for job in range(i64(thread), len(tiles) * kv_heads, threads):
+            rule = Rule(numbers[0], numbers[1], numbers[2], numbers[3])
+            cache = keys, values, blocks
+            spec = scale, cap, window
+            _tile(qkv, cache, tiles[job // kv_heads], job % kv_heads, spec, powers, rule, out)

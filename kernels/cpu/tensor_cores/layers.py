@@ -1,0 +1,70 @@
+"""The operations between the products, in fp32. The backend rounds their results to 16 bits.
+
+An empty array stands for an argument that is absent.
+"""
+
+from ..arithmetic import f32
+from ..formulas import new_terms, soft_cap
+from ..jit import Array, kernel
+from ..layers import add, rotate
+from .formulas import activate, inverse_root, mean
+
+
+@kernel
+def norm(x: Array, gain: Array, bias: Array, eps: float, centred: bool) -> None:
+    """In place."""
+    width = x.shape[1]
+    terms = new_terms(width)
+    for row in x:
+        centre = f32(0)
+        if centred:
+            for j in range(width):
+                terms[j] = row[j]
+            centre = mean(terms, width, width)
+        for j in range(width):
+            terms[j] = (row[j] - centre) * (row[j] - centre)
+        scale = inverse_root(mean(terms, width, width) + f32(eps))
+        for j in range(width):
+            row[j] = (row[j] - centre) * scale * gain[j]
+        add(row, bias)
+
+
+@kernel
+def epilogue(x: Array, bias: Array, activation: int, gated: bool, cap: float) -> None:
+    """In place. If `gated`, the result is the first half of each row. A cap of 0 is none."""
+    width = x.shape[1] // 2 if gated else x.shape[1]
+    for row in x:
+        add(row, bias)
+        activate(row[:width], activation)
+        for j in range(len(row) - width):
+            row[j] *= row[width + j]
+        if cap:
+            soft_cap(row[:width], cap)
+
+
+@kernel
+def rope(
+    heads: Array,  # [rows, query heads + 2 · kv heads, width]
+    query_heads: int,
+    angles: Array,
+    query_norm: Array,
+    key_norm: Array,
+    eps: float,
+    positions: Array,
+) -> None:
+    """Norm and rotate the queries and keys in place."""
+    width = heads.shape[2]
+    half = width // 2
+    terms = new_terms(half)
+    for row in range(len(heads)):
+        for index in range((heads.shape[1] + query_heads) // 2):
+            head = heads[row, index]
+            if len(key_norm):
+                gain = query_norm if index < query_heads else key_norm
+                for j in range(half):
+                    terms[j] = head[j] * head[j] + head[half + j] * head[half + j]
+                scale = inverse_root(mean(terms, half, width) + f32(eps))
+                for j in range(width):
+                    head[j] = head[j] * scale * gain[j]
+            if len(angles):
+                rotate(head, angles[positions[row]])
