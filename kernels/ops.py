@@ -20,7 +20,17 @@ from .cpu.threads import start_threads
 from .errors import StartupError
 from .folders import cache_folder
 from .platforms import gpu_libraries, host_libraries
-from .slots import BAD_LOGITS, ENDS, NO_TOKEN, NOTHING_ALLOWED, History, Readings, Rows, Settings
+from .slots import (
+    BAD_LOGITS,
+    ENDS,
+    NO_TOKEN,
+    NOTHING_ALLOWED,
+    PROMPT_TOO,
+    History,
+    Readings,
+    Rows,
+    Settings,
+)
 from .tensors import (
     ACTIVATIONS,
     NO_WINDOW,
@@ -50,6 +60,7 @@ __all__ = [
     "PENDING",
     "PLAIN",
     "PORTABLE",
+    "PROMPT_TOO",
     "SCRATCH_BLOCK",
     "Activation",
     "Arithmetic",

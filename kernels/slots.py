@@ -15,6 +15,10 @@ COUNT = (1 << 29) - 1  # occurrences that the frequency and presence penalties c
 SEEN = 1 << 29  # occurs in the part of the prompt that they ignore
 ENDS = 1 << 30  # would end the reply, so it is masked until `min_length`
 
+# A value of `Settings.processed`: rows within the prompt are processed too, as if they drew. Their
+# slot must have no marks and no decay, since those are committed for the whole prompt at once.
+PROMPT_TOO = 2
+
 # In place of a token, when a row has none.
 BAD_LOGITS = -1  # the logits hold a NaN or +inf
 NOTHING_ALLOWED = -2
@@ -39,7 +43,7 @@ class Settings(NamedTuple, Generic[A]):
     count_from: A  # the first position that COUNT covers
     min_length: A
     logprobs: A  # how many top tokens to report; -1 skips logprobs altogether
-    processed: A  # report logprobs of the distribution drawn from
+    processed: A  # report logprobs of the distribution drawn from: 0, 1 or PROMPT_TOO
     marked: A  # the slot's marks are in use
     biased: A  # the slot's bias is in use
     staged: A  # the draw needs the whole row first: it is truncated, or `processed`

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from harness import SOME_HEADS, ops_for, same_bits
 from kernel_checks import AttentionCase, assert_close, check_epilogues, check_norms, check_product
-from sampler_cases import everything_read
+from sampler_cases import everything_read, prompts_read
 
 from isotoken.kernels.gpu import attention
 from isotoken.kernels.ops import NO_WINDOW
@@ -38,6 +38,7 @@ def sampler():
         actual = everything_read(ops_for("triton"), **shape)
         for row, expected in enumerate(everything_read(ops_for("cpu"), **shape)):
             assert actual[row] == expected, (seed, row, actual[row], expected)
+    assert prompts_read(ops_for("triton"), 9001) == prompts_read(ops_for("cpu"), 9001)
 
 
 if __name__ == "__main__":

@@ -58,6 +58,23 @@ def random_rows(seed, vocabulary, rows):
     return torch.stack(logits), cases, masks
 
 
+def prompts_read(ops, vocabulary):
+    """Processed readings of given tokens, kept and dropped, as comparable text."""
+    bench = Bench(ops, vocabulary, slots=8, drawable=vocabulary - 7)
+    tokens = [5, 9, 5, vocabulary - 1, 7, 3]
+    logits = torch.stack([logits_of("peaked", seed, vocabulary) for seed in range(6)])
+    scoring = {"echo": True, "logprobs": 3, "logprobs_mode": "processed"}
+    readings = []
+    for fields in (
+        {"temperature": 0.5, "logit_bias": {9: 2.0}},
+        {"temperature": 0},
+        {"top_k": 8, "top_p": 0.9, "min_p": 0.01, "allowed_token_ids": list(range(1, 99, 2))},
+    ):
+        bench.sampler.admit(0, sampling(**scoring, **fields), tokens, 6)
+        readings += bench.read_rows(logits, [0] * 6, range(6), [6] * 6)
+    return list(map(repr, readings))
+
+
 def everything_read(ops, seed, vocabulary, rows, dtype=torch.float32):
     """Readings of random rows, bad ones, a prompt's rows and guesses, as comparable text."""
     bench = Bench(ops, vocabulary, slots=rows, drawable=vocabulary - 7)

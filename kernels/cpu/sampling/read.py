@@ -14,6 +14,7 @@ from ...slots import (
     ENDS,
     NO_TOKEN,
     NOTHING_ALLOWED,
+    PROMPT_TOO,
     SEEN,
     History,
     Readings,
@@ -164,12 +165,13 @@ def _read_row(
     temperature = settings.temperature[slot]
     scores = logits
     draws = length >= settings.prompt_length[slot]
+    shaped = draws or settings.processed[slot] == PROMPT_TOO
     bad = 0
     for logit in logits:
         bad += not logit < np.inf
     if bad or _peak(logits) == _MASKED:
         token = BAD_LOGITS
-    elif not draws:
+    elif not shaped:
         token = history.tokens[slot, length]
     else:
         scores = _adjust(logits, settings, history, rows, row)
@@ -183,8 +185,11 @@ def _read_row(
                 min_p = settings.min_p[slot]
                 top_k = settings.top_k[slot]
                 truncate(scores, peak, temperature, min_p, top_k, top_p)
-            context = context_at(history, slot, length)
-            token = _draw(scores, temperature, settings.seed[slot], context)
+            if draws:
+                context = context_at(history, slot, length)
+                token = _draw(scores, temperature, settings.seed[slot], context)
+            else:
+                token = history.tokens[slot, length]
     out.tokens[row, 0] = token
     if draws:
         history.last_draw[slot] = max(token, 0)
@@ -192,7 +197,7 @@ def _read_row(
         tokens = out.tokens[row]
         logprobs = out.logprobs[row]
         top = settings.logprobs[slot]
-        processed = draws and settings.processed[slot] != 0
+        processed = shaped and settings.processed[slot] != 0
         _report(logits, f32(1), 0 if processed else i64(top), tokens, logprobs)
         out.raw[row] = logprobs[0]
         if processed:

@@ -13,6 +13,7 @@ from ..launch import begin, options
 
 NO_SLOT = tl.constexpr(batches.NO_SLOT)
 PENDING = tl.constexpr(batches.PENDING)
+PROMPT_TOO = tl.constexpr(slots.PROMPT_TOO)
 SEEN = tl.constexpr(slots.SEEN)
 _PIECE = tl.constexpr(512)
 

@@ -34,7 +34,7 @@ from ..arithmetic import (
 )
 from ..launch import begin, options
 from . import truncation
-from .history import NO_SLOT, SEEN, commit, context_at
+from .history import NO_SLOT, PROMPT_TOO, SEEN, commit, context_at
 from .truncation import CHUNK, GROUP, chunk_peak, staged_slot
 from .workspace import Stage, Summary, new_stage, new_summary
 
@@ -136,7 +136,9 @@ def _scan(
         tokens = chunk * CHUNK + tl.arange(0, CHUNK)
         raw = tl.load(logits + row * stride + tokens, tokens < VOCABULARY, MASKED).to(tl.float32)
         # Settings are loaded before the first reduction, so that their latencies overlap.
-        draws = length >= tl.load(settings.prompt_length + slot)
+        shaped = length >= tl.load(settings.prompt_length + slot)
+        if not PLAIN:
+            shaped = shaped | (tl.load(settings.processed + slot) == PROMPT_TOO)
         staged = tl.load(settings.staged + slot) != 0
         logprobs = tl.load(settings.logprobs + slot)
         temperature = tl.load(settings.temperature + slot)
@@ -147,7 +149,7 @@ def _scan(
         tl.store(summary.raw_peak + at, peak)
         if logprobs >= 0:
             tl.store(summary.raw_mass + at, _mass(raw, peak, 1.0))
-        if draws:
+        if shaped:
             scores = raw
             if (peak == INFINITY) | (chunk >= drawable // CHUNK):
                 scores = tl.where((raw < INFINITY) & (tokens < drawable), raw, MASKED)
@@ -255,12 +257,14 @@ def _finish(
         at = row * CHUNKS + tl.arange(0, LANES)
         real = tl.arange(0, LANES) < CHUNKS
         draws = length >= tl.load(settings.prompt_length + slot)
-        processed = draws & (tl.load(settings.processed + slot) != 0)
+        mode = tl.load(settings.processed + slot)
+        shaped = draws | (mode == PROMPT_TOO)
+        processed = shaped & (mode != 0)
         top = tl.load(settings.logprobs + slot)
         peaks = tl.load(summary.raw_peak + at, real, MASKED)
         winner = tl.max(tl.load(summary.winner + at, real, LOWEST_RANK))
-        token = tl.where(score_of(winner) > MASKED, token_of(winner), NOTHING_ALLOWED)
-        token = tl.load(history.tokens + slot * max_length + length, ~draws, token)
+        token = tl.load(history.tokens + slot * max_length + length, ~draws, token_of(winner))
+        token = tl.where(~shaped | (score_of(winner) > MASKED), token, NOTHING_ALLOWED)
         token = tl.where(tl.abs(tl.max(peaks)) < INFINITY, token, BAD_LOGITS)
         tokens = out.tokens + row * out_stride
         logprobs = out.logprobs + row * out_stride

@@ -25,7 +25,7 @@ from ..arithmetic import (
 )
 from ..launch import begin
 from . import workspace
-from .history import NO_SLOT, top_p_at
+from .history import NO_SLOT, PROMPT_TOO, top_p_at
 from .workspace import Stage
 
 CHUNK = tl.constexpr(constants.CHUNK)
@@ -38,11 +38,13 @@ _DEPTH = tl.constexpr(8)  # rows of a grid; a thread holds whole columns, so the
 def staged_slot(
     settings: "Settings[tl.tensor]", rows: "Rows[tl.tensor]", row: tl.tensor
 ) -> tl.tensor:
-    """The row's slot if it draws from a stage, and otherwise NO_SLOT."""
+    """The row's slot if its scores are staged, and otherwise NO_SLOT."""
     slot = tl.load(rows.slot + row).to(tl.int64)
     staged = tl.load(settings.staged + slot, slot != NO_SLOT, 0) != 0
     prompt_length = tl.load(settings.prompt_length + slot, slot != NO_SLOT, 0)
-    return tl.where(staged & (tl.load(rows.position + row) + 1 >= prompt_length), slot, NO_SLOT)
+    prompt_too = tl.load(settings.processed + slot, slot != NO_SLOT, 0) == PROMPT_TOO
+    shaped = (tl.load(rows.position + row) + 1 >= prompt_length) | prompt_too
+    return tl.where(staged & shaped, slot, NO_SLOT)
 
 
 @triton.jit
