@@ -247,7 +247,9 @@ ADDED = st.builds(
     rstrip=st.booleans(),
     normalized=RARELY,
     special=st.booleans(),
-).filter(lambda token: not (token.lstrip and token.content.isspace()))  # the backend panics
+).filter(  # the backend itself panics on these
+    lambda token: not (token.content.isspace() and (token.lstrip or token.normalized))
+)
 STYLES = {
     "byte-level": (normalizers.NFKC(), pre_tokenizers.ByteLevel(add_prefix_space=True)),
     "prepended": (normalizers.Sequence([normalizers.Strip(), normalizers.Prepend("▁")]), None),
