@@ -2,8 +2,7 @@
 
 import hashlib
 from collections import Counter
-from collections.abc import Collection, Iterable
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable
 
 from ..sampler.reading import Reading
 from .fingerprint import Provenance
@@ -21,21 +20,6 @@ from .tasks.replay import Replay
 from .tasks.score import Score
 from .tasks.select import Select
 from .tasks.task import Task, TaskFailed, Toolkit
-
-
-@dataclass(frozen=True)
-class _InFlight:
-    launched: Launched
-    void: Collection[Sequence]  # whose draws had no masks, and will be made again
-
-    @property
-    def awaited(self) -> bool:
-        """Whether so many sequences need these readings that the next step should wait for them.
-
-        Waiting idles the device while the host prepares. Not waiting leaves them out of a step.
-        """
-        spans = self.launched.spans
-        return 8 * sum(not span.sequence.runs_ahead for span in spans) >= len(spans)
 
 
 class Engine:
@@ -69,8 +53,9 @@ class Engine:
         self._owners: dict[Sequence, Task] = {}
         self._touched: dict[int, Task] = {}  # tasks that may have news
         self._failures: list[Update] = []
-        self._masks = Masks(self.intake.grammars)
-        self._in_flight: _InFlight | None = None
+        self._masks = Masks(self.intake.grammars, self._scheduler)
+        self._trunk: Trunk | None = None  # of the last step, unless that had nothing to compute
+        self._in_flight: Launched | None = None  # read, but not collected
         self._silent: set[int] = set()  # requests with no token yet
         self.milestones = Milestones()  # of the last step
         if self.speculator:
@@ -98,9 +83,10 @@ class Engine:
         task = self._touched[request.id] = self._task_for(request)
         self._sequences[request.id] = dict.fromkeys(task.sequences)
         self._silent.add(request.id)
+        call = request.id if request.call is None else request.call
         for sequence in task.sequences:
             self._owners[sequence] = task
-            self._scheduler.add(sequence)
+            self._scheduler.add(sequence, call)
 
     def abort(self, request_id: int) -> None:
         """Free a request's work, in whatever state it is. An unknown id is no error."""
@@ -112,18 +98,19 @@ class Engine:
     def step(self, hold: bool = False) -> list[Update]:
         """With `hold`, news is kept for a later step, as long as there is work to launch."""
         self.milestones = Milestones()
-        if self._in_flight and self._in_flight.awaited:
-            self._collect()
-        trunk = self._launch()
-        self._collect()
-        if trunk is not None:
-            self._in_flight = self._read(trunk)
-            if not self.overlap:
-                self._collect()
-        if self._masks.late:
-            for sequence in self._masks.arrived(idle=trunk is None):
-                self._scheduler.set_paused(sequence, False)
-        return [] if hold and trunk is not None else self._updates()
+        for phase in self._phases():
+            phase()
+        idle = self._trunk is None
+        self._masks.resume(idle)
+        return [] if hold and not idle else self._updates()
+
+    def _phases(self) -> tuple[Callable[[], None], ...]:
+        """The one decision of a step: when to wait for the device."""
+        if not self.overlap:
+            return self._launch, self._read, self._collect
+        if self._in_flight is not None and _awaited(self._in_flight.spans):
+            return self._collect, self._launch, self._read
+        return self._launch, self._collect, self._read
 
     def _task_for(self, request: Request) -> Task:
         if self._prefix_caching:
@@ -135,51 +122,43 @@ class Engine:
         if request.max_tokens == 0:
             return Score(request, salt)
         intake = self.intake
-        kit = Toolkit(intake.tokenizer, intake.vocabulary.eos_ids, self.speculator)
+        kit = Toolkit(intake.tokenizer, intake.vocabulary, intake.grammars, self.speculator)
         if request.sampling.beam_width > 1:
             return BeamSearch(request, salt, kit)
         return (Generate if request.claims is None else Replay)(request, salt, kit)
 
-    def _launch(self) -> Trunk | None:
+    def _launch(self) -> None:
         if self.speculator:
             self.speculator.guess(len(self._scheduler.running))
         step = self._scheduler.schedule()
-        for sequence, cached in step.admitted.items():
-            task = self._owners[sequence]
-            if sequence.cached is None:
-                sequence.cached = cached
-                if sequence is task.sequences[0]:
-                    self.milestones.scheduled[task.request.id] = cached
-            self.runner.admit(sequence, task.sampling(sequence))
-        if not step.spans:
-            return None
-        self._totals["steps"] += 1
-        return self.runner.launch(step)
+        for sequence in step.admitted:
+            self.runner.admit(sequence, self._owners[sequence].sampling(sequence))
+        for sequence in step.started:
+            if sequence is (task := self._owners[sequence]).sequences[0]:
+                self.milestones.scheduled[task.request.id] = task.cached_tokens
+        self._trunk = None
+        if step.spans:
+            self._totals["steps"] += 1
+            self._trunk = self.runner.launch(step)
 
-    def _read(self, trunk: Trunk) -> _InFlight:
-        guides = {
-            sequence: guide
-            for sequence, _, _, stop in trunk.spans
+    def _read(self) -> None:
+        if self._trunk is None:
+            return
+        rules = {
+            sequence: rule
+            for sequence, _, _, stop in self._trunk.spans
             if stop >= len(sequence.tokens)
             and (task := self._owners.get(sequence))
-            and (guide := task.guide(sequence))
+            and (rule := task.rule(sequence))
         }
-        masks = self._masks.gather(guides) if guides else {}
-        launched = self.runner.read(trunk, masks)
-        void = [sequence for sequence in guides if sequence not in masks]
-        for sequence in void:
-            sequence.rewind()
-            self._scheduler.set_paused(sequence, True)
-        return _InFlight(launched, set(void))
+        self._in_flight = self.runner.read(self._trunk, self._masks.gather(rules) if rules else {})
 
     def _collect(self) -> None:
         in_flight = self._in_flight
         self._in_flight = None
         if in_flight is None:
             return
-        for span, readings in in_flight.launched.collect():
-            if span.sequence in in_flight.void:
-                readings = readings[: len(span.sequence.tokens) - 1 - span.read_from]
+        for span, readings in self._masks.valid(in_flight.collect()):
             # It has no owner if it ended while this step ran.
             if readings and (task := self._owners.get(span.sequence)):
                 try:
@@ -229,3 +208,11 @@ class Engine:
         self._masks.forget(sequence)
         if self.speculator:
             self.speculator.remove(sequence)
+
+
+def _awaited(spans: list[Span]) -> bool:
+    """Whether so many sequences need a step's readings that the next step should wait for them.
+
+    Waiting idles the device while the host prepares. Not waiting leaves them out of a step.
+    """
+    return 8 * sum(not span.sequence.runs_ahead for span in spans) >= len(spans)

@@ -64,5 +64,5 @@ def bias_row(sampling: Sampling, vocabulary: int) -> NDArray[np.float32]:
 def marks_row(sampling: Sampling, eos_ids: Collection[int], vocabulary: int) -> NDArray[np.int32]:
     """Marks before any token is counted."""
     row = np.zeros(vocabulary, np.int32)
-    row[[*eos_ids, *sampling.stop_token_ids]] = ENDS
+    row[[*eos_ids, *sampling.end_token_ids, *sampling.stop_token_ids]] = ENDS
     return row

@@ -2,14 +2,29 @@
 
 import math
 import time
+from collections.abc import Iterable
 from concurrent.futures import Future
 from dataclasses import dataclass, field
-from typing import Self
+from functools import lru_cache
+from typing import NamedTuple
+
+import numpy as np
 
 from ...kernels.ops import Ints
 from ...sampler.grammar.formats import Grammar
 from ...sampler.grammar.matcher import Grammars, GrammarState, Move, explain
-from ...sampler.params import Sampling
+
+
+class Ban(NamedTuple):
+    """One mask for every draw of a span. It needs no thread, so it is never late."""
+
+    mask: Ints
+
+
+@lru_cache(64)
+def ban(tokens: frozenset[int], vocabulary: int) -> Ban:
+    mask = np.full(-(-vocabulary // 32), -1, np.int32)
+    return Ban(mask & ~_allowing(np.zeros_like(mask), tokens))
 
 
 @dataclass(eq=False, slots=True)
@@ -17,6 +32,8 @@ class Guide:
     """Gives the masks of one span: for its first draw, and for the draw after each guess."""
 
     grammar: Grammar
+    eos: int
+    end_ids: tuple[int, ...]  # are allowed wherever `eos` is
     move: Move | None = None  # from the last span's state; at the start there is none
     slow: bool = False  # the last span's masks took long
     watched: int = 0  # spans for which its masks will still be timed on their own
@@ -26,21 +43,22 @@ class Guide:
     states: list[GrammarState] = field(default_factory=list)
     masks: Future[list[Ints]] = field(default_factory=Future)
 
-    @classmethod
-    def start(cls, sampling: Sampling) -> Self | None:
-        return cls(sampling.grammar) if sampling.grammar else None
-
     def after(self, drawn: list[int], last_use: bool) -> "Guide":
         """The guide for the next span. All of `drawn` but the last are this one's guesses."""
         move = Move(self.states[len(drawn) - 1], drawn[-1], last_use)
         watched = self.watched if self.slow else max(self.watched - 1, 0)
-        return Guide(self.grammar, move, self.slow, watched)
+        return Guide(self.grammar, self.eos, self.end_ids, move, self.slow, watched)
 
     def dead_end(self, guesses: int) -> str:
         """Why nothing could be drawn after that many guesses."""
         if error := self.states[guesses].error:
             return f"the grammar failed partway: {explain(error)}"
         return "no token is left to draw: the grammar and allowed_token_ids rule out every one"
+
+    def mask(self, state: GrammarState) -> Ints:
+        if self.end_ids and state.allows(self.eos):
+            return _allowing(state.mask, self.end_ids)
+        return state.mask
 
     def next_move(self) -> Move | None:
         if not self.states:
@@ -70,4 +88,12 @@ def work(grammars: Grammars, guides: list[Guide], limit: float = math.inf) -> No
         return
     for guide in guides:
         guide.slow = slow
-        guide.masks.set_result([state.mask for state in guide.states])
+        guide.masks.set_result(list(map(guide.mask, guide.states)))
+
+
+def _allowing(mask: Ints, tokens: Iterable[int]) -> Ints:
+    """A copy that also allows these."""
+    words = mask.view(np.uint32).copy()
+    for token in tokens:
+        words[token >> 5] |= 1 << (token & 31)
+    return words.view(np.int32)

@@ -43,21 +43,23 @@ Plan = AdmitSlot | Compute | Read
 
 
 def admit_slot(sequence: Sequence, sampling: Sampling) -> AdmitSlot:
-    assert sequence.slot is not None
-    return AdmitSlot(sequence.slot, sampling, list(sequence.tokens), sequence.prompt_length)
+    slot = sequence.progress.slot
+    assert slot is not None
+    return AdmitSlot(slot, sampling, list(sequence.tokens), sequence.prompt_length)
 
 
 def compute(step: Step) -> Compute:
     slots, starts, counts, tokens, blocks = (array("i") for _ in range(5))
     for sequence, start, _, stop in step.spans:
-        assert sequence.slot is not None
-        slots.append(sequence.slot)
+        progress = sequence.progress
+        assert progress.slot is not None
+        slots.append(progress.slot)
         starts.append(start)
         counts.append(stop - start)
         tokens.extend(sequence.tokens[start:stop])
         if stop > len(sequence.tokens):
             tokens.extend(sequence.tentative[: stop - len(sequence.tokens)] or [PENDING])
-        blocks.extend(sequence.blocks[: blocks_for(stop)])
+        blocks.extend(progress.blocks[: blocks_for(stop)])
     columns = (np.array(column, np.int32) for column in (slots, starts, counts, tokens, blocks))
     return Compute(step.copies, Spans(*columns))
 

@@ -9,6 +9,7 @@ from collections import defaultdict
 from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass
 from functools import partial
+from typing import assert_never
 
 import numpy as np
 import torch
@@ -134,12 +135,15 @@ class Runner:
         return Launched(trunk.spans, slices, partial(self._wait, done))
 
     def carry_out(self, plan: plans.Plan) -> list[Fetched]:
-        if isinstance(plan, plans.Read):
-            return self._read(plan)
-        if isinstance(plan, plans.Compute):
-            self._compute(plan)
-        else:
-            self.sampler.admit(plan.slot, plan.sampling, plan.tokens, plan.prompt_length)
+        match plan:
+            case plans.Read():
+                return self._read(plan)
+            case plans.Compute():
+                self._compute(plan)
+            case plans.AdmitSlot():
+                self.sampler.admit(plan.slot, plan.sampling, plan.tokens, plan.prompt_length)
+            case _:
+                assert_never(plan)
         return []
 
     def close(self) -> None:

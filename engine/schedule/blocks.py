@@ -1,7 +1,8 @@
 """Reference-counted cache blocks, and the prefix cache over them.
 
-A published block is full, and is never written again until it is evicted. Its key is a SHA-256
-chain over the salt and every token up to its end, so equal keys mean equal prefixes.
+A block is published once the step that fills it for good is scheduled, and no later step writes it
+until it is evicted. Its key is a SHA-256 chain over the salt and every token up to its end, so
+equal keys mean equal prefixes.
 """
 
 import hashlib

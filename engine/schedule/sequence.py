@@ -2,7 +2,7 @@
 
 from array import array
 from collections.abc import Iterable
-from dataclasses import dataclass, field
+from dataclasses import InitVar, dataclass, field
 from typing import NamedTuple
 
 from ...kernels.ops import BLOCK
@@ -16,15 +16,33 @@ class Origin(NamedTuple):
 
 
 @dataclass(eq=False, slots=True)
+class Progress:
+    """How far a sequence is computed, and where.
+
+    The scheduler moves it forward. Only the sequence's own methods take it back.
+    """
+
+    read_from: int  # the first position that still owes a reading
+    length: int  # the tokens, and draws that are launched but not yet collected
+    computed: int = 0  # positions that a launched step has covered
+    cached: int | None = None  # tokens found in the prefix cache when it first ran
+    slot: int | None = None  # held while running
+    blocks: "array[int]" = field(default_factory=lambda: array("i"))
+    keys: list[bytes] = field(default_factory=list)  # of the full blocks, as far as worked out
+    published: int = 0  # leading blocks that have been offered to the prefix cache
+    origin: Origin | None = None
+
+
+@dataclass(eq=False, slots=True)
 class Sequence:
     """A run of tokens with a cache of its own.
 
-    There is no prefill or decode phase: a sequence is simply some tokens behind. Its task owns the
-    fields up to `runs_ahead`, and the scheduler those from `length` on.
+    There is no prefill or decode phase: a sequence is simply some tokens behind. These fields say
+    what is to be computed, and change only through the methods. `progress` is the scheduler's.
     """
 
     tokens: list[int]
-    read_from: int  # the first position that still owes a reading
+    first_read: InitVar[int]  # the first position that is to be read
     limit: int  # positions from here on are never computed
     salt: bytes = b""  # only sequences with the same salt share blocks
     prompt_length: int = 0  # readings give tokens up to here, and then draw; all tokens by default
@@ -32,31 +50,27 @@ class Sequence:
     paused: bool = False  # computes nothing for now, and gives way to any sequence that needs room
     tentative: list[int] = field(default_factory=list)  # computed and read after `tokens`
     runs_ahead: bool = True  # the next span may be launched before the last draw is collected
+    progress: Progress = field(init=False)
 
-    length: int = field(init=False)  # `tokens`, and draws that are launched but not yet collected
-    cached: int | None = None  # tokens found in the prefix cache when it first ran
-    computed: int = 0  # positions that a launched step has covered
-    slot: int | None = None  # held while running
-    blocks: "array[int]" = field(default_factory=lambda: array("i"))
-    keys: list[bytes] = field(default_factory=list)  # of the full blocks, as far as worked out
-    published: int = 0  # leading blocks that have been offered to the prefix cache
-    origin: Origin | None = None
-
-    def __post_init__(self) -> None:
-        self.length = len(self.tokens)
-        self.prompt_length = self.prompt_length or self.length
+    def __post_init__(self, first_read: int) -> None:
+        self.progress = Progress(first_read, len(self.tokens))
+        self.prompt_length = self.prompt_length or len(self.tokens)
 
     @property
     def drawing(self) -> bool:
         """Whether a draw is launched, but not yet among the tokens."""
-        return self.length > len(self.tokens)
+        return self.progress.length > len(self.tokens)
 
     @property
     def target(self) -> int:
         """How many positions could be computed by now."""
         if self.paused or (not self.runs_ahead and self.drawing):
-            return self.computed
-        return min(self.length + len(self.tentative), self.limit)
+            return self.progress.computed
+        return min(self.progress.length + len(self.tentative), self.limit)
+
+    def extend(self, drawn: list[int]) -> None:
+        """Append the draw of a span that had no guesses. The next may be under way."""
+        self.tokens += drawn
 
     def settle(self, drawn: list[int]) -> None:
         """Append tokens, and take back whatever was computed from others. No draw is under way."""
@@ -64,19 +78,48 @@ class Sequence:
         self.tokens += drawn
         self.tentative = []
         self.rewind()
-        self.computed = min(self.computed, confirmed)
+        self.progress.computed = min(self.progress.computed, confirmed)
 
     def rewind(self) -> None:
-        """Forget any draw after `tokens`, so that it is made again."""
-        self.length = len(self.tokens)
-        self.read_from = self.length - 1
-        self.computed = min(self.computed, self.read_from)
+        """Forget any draw after `tokens`. The last token's position is computed and read again."""
+        progress = self.progress
+        progress.length = len(self.tokens)
+        progress.read_from = progress.length - 1
+        progress.computed = min(progress.computed, progress.read_from)
+
+    def guess(self, tokens: list[int]) -> None:
+        """Have these follow `tokens` until the next `settle`."""
+        self.tentative = tokens
+
+    def run_ahead(self, allowed: bool) -> None:
+        self.runs_ahead = allowed
+
+    def allow_draws(self, count: int) -> None:
+        """Move the limit, so that this many more tokens are drawn."""
+        self.limit = len(self.tokens) - 1 + count
+
+    def pause(self, paused: bool = True) -> None:
+        """The scheduler must then be told, by `update`."""
+        self.paused = paused
+
+    def finish(self) -> None:
+        self.finished = True
+
+    def fork(self, token: int) -> "Sequence":
+        """A sequence that goes on from ours with this token, and starts from our cache."""
+        known = len(self.tokens)
+        fork = Sequence([*self.tokens, token], known, self.limit, self.salt, self.prompt_length)
+        fork.runs_ahead = self.runs_ahead
+        self.share_with(fork, known)
+        return fork
 
     def share_with(self, fork: "Sequence", positions: int) -> None:
         """Let a new sequence start from our cache. Their first `positions` tokens are equal."""
-        fork.keys = self.keys[: positions // BLOCK]
-        if self.computed:
-            fork.origin = Origin(self.blocks, min(positions, self.computed, fork.read_from))
+        ours = self.progress
+        theirs = fork.progress
+        theirs.keys = ours.keys[: positions // BLOCK]
+        if ours.computed:
+            theirs.origin = Origin(ours.blocks, min(positions, ours.computed, theirs.read_from))
 
 
 def common_length(first: Iterable[int], second: Iterable[int]) -> int:
@@ -101,6 +144,6 @@ class Span(NamedTuple):
 @dataclass(frozen=True)
 class Step:
     spans: list[Span] = field(default_factory=list)
-    # Those that took a slot, and the tokens that each found cached.
-    admitted: dict[Sequence, int] = field(default_factory=dict)
+    admitted: list[Sequence] = field(default_factory=list)  # those that took a slot
+    started: list[Sequence] = field(default_factory=list)  # those of them that never had one
     copies: list[tuple[int, int]] = field(default_factory=list)  # of blocks, in order, before all

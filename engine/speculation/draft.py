@@ -50,14 +50,14 @@ class DraftModel:
         for sequence, count in wanted.items():
             shadow = self._shadows[sequence]
             shadow.settle(sequence.tokens[len(shadow.tokens) :])
-            shadow.limit = shadow.read_from + count
+            shadow.allow_draws(count)
             drawn[shadow] = []
             self._scheduler.set_paused(shadow, False)
         for launched in self._launch(max(wanted.values())):
             for span, readings in launched.collect():
                 drawn[span.sequence] += [reading.token for reading in readings]
         for shadow, tokens in drawn.items():
-            shadow.tentative = list(takewhile(lambda token: token >= 0, tokens))
+            shadow.guess(list(takewhile(lambda token: token >= 0, tokens)))
             self._scheduler.set_paused(shadow, True)
         return {sequence: self._shadows[sequence].tentative for sequence in wanted}
 

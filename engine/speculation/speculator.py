@@ -97,8 +97,8 @@ class Speculator:
             if count and not sequence.drawing:
                 wanted[sequence] = count
             else:
-                sequence.runs_ahead = not (count and self._drafter.can_guess(sequence))
+                sequence.run_ahead(not (count and self._drafter.can_guess(sequence)))
         guesses = self._drafter.guess(wanted) if wanted else {}
         for sequence in wanted:
-            sequence.tentative = guesses.get(sequence, [])
-            sequence.runs_ahead = sequence not in guesses
+            sequence.guess(guesses.get(sequence, []))
+            sequence.run_ahead(sequence not in guesses)

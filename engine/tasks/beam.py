@@ -13,7 +13,7 @@ from functools import lru_cache
 from ...sampler.params import Sampling
 from ...sampler.reading import Reading
 from ...sampler.sampler import MAX_TOP
-from ..grammar.guide import Guide
+from ..grammar.guide import Ban, Guide
 from ..request import Request, Update, Usage
 from ..schedule.sequence import Sequence
 from .choice import Choice
@@ -25,7 +25,6 @@ from .task import Task, Toolkit, failure_of
 class Beam:
     sequence: Sequence  # a continuation's is its parent's, until it gets its own
     choice: Choice
-    guide: Guide | None
     total: float = 0.0  # of its logprobs
     top: dict[int, float] | None = None  # this round's reading
 
@@ -37,15 +36,14 @@ class BeamSearch(Task):
         sampling = request.sampling
         last = len(request.prompt) - 1
         self._width = sampling.beam_width
-        endings = {*(() if sampling.ignore_eos else kit.eos_ids), *sampling.stop_token_ids}
+        choice = kit.choice(request, None)
         # Enough that `width` go on even if each beam's best continuations all end the reply.
-        self._candidates = max(2, 1 + len(endings)) * self._width
+        self._candidates = max(2, 1 + len(choice.endings)) * self._width
         top = min(max(self._candidates, sampling.logprobs or 0), MAX_TOP)
         self._settings = replace(sampling, temperature=1.0, logprobs=top, logprobs_mode="processed")
         root = Sequence(list(request.prompt), last, last + request.max_tokens, salt)
-        root.runs_ahead = False
-        choice = Choice(request, None, kit.tokenizer, kit.eos_ids)
-        self._live = {root: Beam(root, choice, Guide.start(sampling))}  # best first
+        root.run_ahead(False)
+        self._live = {root: Beam(root, choice)}  # best first
         self._finished: list[tuple[float, Choice]] = []  # best first, with their scores
         self._echo = PromptScores(request)
         self._scores = Scores()
@@ -55,25 +53,30 @@ class BeamSearch(Task):
             self.sequences.insert(0, scoring(list(request.prompt), 1, salt))
 
     def sampling(self, sequence: Sequence) -> Sampling:
-        return self._settings if sequence in self._live else self.request.sampling
+        if sequence in self._live:
+            return self._settings
+        return replace(self.request.sampling, temperature=1.0)  # as the beams' logprobs have it
 
-    def guide(self, sequence: Sequence) -> Guide | None:
-        return self._live[sequence].guide if sequence in self._live else None
+    def rule(self, sequence: Sequence) -> Guide | Ban | None:
+        course = self._live[sequence].choice.course if sequence in self._live else None
+        return None if course is None else course.rule
 
     def advance(self, sequence: Sequence, readings: list[Reading]) -> Iterable[Sequence]:
         if beam := self._live.get(sequence):
             [reading] = readings
             if reading.token < 0:
-                raise failure_of(reading, beam.guide)
+                raise failure_of(reading, beam.choice.course)
             beam.top = reading.top
-            sequence.paused = True
+            sequence.pause()
             if all(beam.top is not None for beam in self._live.values()):
                 return self._next_round()
         elif sequence in self._rescored:
-            sequence.finished = self._scores.take(sequence, readings)
+            if self._scores.take(sequence, readings):
+                sequence.finish()
         else:
             self._echo.take(readings)
-            sequence.finished = not self._echo.missing
+            if not self._echo.missing:
+                sequence.finish()
         return [sequence]
 
     def update(self) -> Update | None:
@@ -85,7 +88,7 @@ class BeamSearch(Task):
             choice.tops = [reading.top for reading in readings]
         outputs = [choice.report(index) for index, choice in enumerate(self._results())]
         drawn = sum(len(output.token_ids) for output in outputs)
-        usage = Usage(len(self.request.prompt), drawn, self.sequences[0].cached or 0)
+        usage = Usage(len(self.request.prompt), drawn, self.cached_tokens)
         return Update(self.request.id, outputs, self._echo.report(), usage)
 
     def _next_round(self) -> list[Sequence]:
@@ -97,14 +100,15 @@ class BeamSearch(Task):
         for beam in going_on:
             token = beam.choice.tokens[-1]
             if beam.sequence in heirs:
-                beam.sequence = _fork(beam.sequence, token)
+                beam.sequence = beam.sequence.fork(token)
             else:
                 heirs[beam.sequence] = token
         for parent in parents:
-            parent.paused = False
-            parent.finished = parent not in heirs
+            parent.pause(False)
             if parent in heirs:
                 parent.settle([heirs[parent]])
+            else:
+                parent.finish()
         self._live = {beam.sequence: beam for beam in going_on}
         ended = [parent for parent in parents if parent.finished]
         return [*ended, *(self._live or self._rescore())]
@@ -125,8 +129,9 @@ class BeamSearch(Task):
             top = dict(list((parent.top or {}).items())[:shown])
             choice.append(Reading(token, logprob, logprob, top))
             if choice.finish_reason is None:
-                guide = parent.guide and parent.guide.after([token], last_use=False)
-                going_on.append(Beam(parent.sequence, choice, guide, -negated))
+                if choice.course is not None:
+                    choice.course.next_span(last_use=False)
+                going_on.append(Beam(parent.sequence, choice, -negated))
                 if len(going_on) == self._width:
                     break
             elif rank < self._width:
@@ -160,14 +165,6 @@ class BeamSearch(Task):
                 sequence = self._scores.expect(scoring(tokens, len(prompt), self._salt))
                 self._rescored[sequence] = choice
         return list(self._rescored)
-
-
-def _fork(parent: Sequence, token: int) -> Sequence:
-    known = len(parent.tokens)
-    fork = Sequence([*parent.tokens, token], known, parent.limit, parent.salt, parent.prompt_length)
-    fork.runs_ahead = False
-    parent.share_with(fork, known)
-    return fork
 
 
 @lru_cache(4096)

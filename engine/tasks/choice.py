@@ -5,6 +5,7 @@ from collections.abc import Collection
 from typing import Self
 
 from ...sampler.reading import Reading
+from ..grammar.course import Course
 from ..request import Completion, FinishReason, Request
 from ..text.stops import TextStream
 from ..text.tokenizer import Tokenizer
@@ -17,8 +18,10 @@ class Choice:
         seed: int | None,
         tokenizer: Tokenizer | None,
         eos_ids: Collection[int],
+        course: Course | None = None,
     ) -> None:
         self.seed = seed
+        self.course = course
         # Columns of numbers, since an object for each token would keep the collector busy.
         self.tokens: list[int] = []
         self.logprobs: list[float] = []
@@ -28,16 +31,17 @@ class Choice:
         self._sampling = sampling = request.sampling
         self._max_tokens = request.max_tokens
         self._tokenizer = tokenizer
-        self._eos_ids = () if sampling.ignore_eos else eos_ids
-        self._stop_ids = frozenset(sampling.stop_token_ids)
+        self._eos_ids = () if sampling.ignore_eos else (*eos_ids, *sampling.end_token_ids)
+        self.endings = frozenset([*self._eos_ids, *sampling.stop_token_ids])
         self._stream = TextStream(sampling.stop, sampling.include_stop_str_in_output)
         self._offsets: list[int] = []
-        self._reported_tokens = self._reported_text = 0
+        self._reported = 0  # tokens
 
     def fork(self) -> Self:
         twin = copy.copy(self)
         vars(twin).update({k: v.copy() for k, v in vars(self).items() if isinstance(v, list)})
         twin._stream = self._stream.fork()
+        twin.course = self.course and self.course.fork()
         return twin
 
     def append(self, reading: Reading) -> None:
@@ -47,34 +51,43 @@ class Choice:
         self.logprobs.append(logprob)
         self.raw_logprobs.append(raw_logprob)
         self.tops.append(top)
-        self._offsets.append(len(self._stream.text))
-        stopped = token in self._eos_ids or token in self._stop_ids
-        shown = not stopped or (sampling.include_stop_str_in_output and token not in self._eos_ids)
-        if shown and self._tokenizer is not None:
-            piece = self._tokenizer.piece(token, sampling.skip_special_tokens)
-            stopped |= self._stream.add(piece, may_stop=len(self.tokens) > sampling.min_tokens)
+        self._offsets.append(self._stream.length)
+        course = self.course
+        stopped = False
+        shown = True
+        if token in self.endings:
+            kept = sampling.include_stop_str_in_output and token not in self._eos_ids
+            stopped = course is None or course.may_end_with(token, kept)
+            shown = kept or not stopped
+        if (tokenizer := self._tokenizer) is not None:
+            may_stop = len(self.tokens) > sampling.min_tokens
+            if shown and (piece := tokenizer.piece(token, sampling.skip_special_tokens)):
+                stopped |= self._stream.add(piece, may_stop)
+            elif not tokenizer.piece(token, True):  # a special token, which the text leaves out
+                stopped |= self._stream.skip(tokenizer.piece(token, False), may_stop)
+        if course is not None:
+            stopped |= course.take(token)
         if stopped or len(self.tokens) == self._max_tokens:
             self.finish_reason = "stop" if stopped else "length"
             self._stream.close()
 
     @property
     def has_news(self) -> bool:
-        return len(self.tokens) > self._reported_tokens
+        return len(self.tokens) > self._reported
 
     def report(self, index: int) -> Completion:
         """All that has not been reported before."""
-        tokens = slice(self._reported_tokens, None)
-        text = self._reported_text
-        self._reported_tokens = len(self.tokens)
-        self._reported_text = self._stream.settled
+        tokens = slice(self._reported, None)
+        self._reported = len(self.tokens)
         scored = self._sampling.logprobs is not None
         return Completion(
             index=index,
-            text=self._stream.text[text : self._reported_text],
+            text=self._stream.take(),
             token_ids=self.tokens[tokens],
             token_logprobs=self.logprobs[tokens] if scored else None,
             top_logprobs=[top or {} for top in self.tops[tokens]] if scored else None,
             text_offsets=self._offsets[tokens],
             seed=self.seed,
             finish_reason=self.finish_reason,
+            stop_string=self._stream.stop,
         )

@@ -7,7 +7,7 @@ from dataclasses import replace
 from ...sampler.params import Sampling
 from ...sampler.reading import Reading
 from ...sampler.seeds import choice_seed
-from ..grammar.guide import Guide
+from ..grammar.guide import Ban, Guide
 from ..request import Completion, Request, Update, Usage
 from ..schedule.sequence import Sequence
 from .choice import Choice
@@ -24,15 +24,12 @@ class Generate(Task):
         self._scores = PromptScores(request)
         sampling = request.sampling
         last = len(request.prompt) - 1
-        self._choices = {
-            Sequence(list(request.prompt), last, last + request.max_tokens, salt): Choice(
-                request, choice_seed(sampling.seed, index), kit.tokenizer, kit.eos_ids
-            )
-            for index in range(sampling.candidates)
-        }
+        self._choices: dict[Sequence, Choice] = {}
+        for index in range(sampling.candidates):
+            first_read = last if index else last - self._scores.missing  # one scores the prompt
+            sequence = Sequence(list(request.prompt), first_read, last + request.max_tokens, salt)
+            self._choices[sequence] = kit.choice(request, choice_seed(sampling.seed, index))
         self.sequences = list(self._choices)
-        self.sequences[0].read_from -= self._scores.missing  # the first also scores the prompt
-        self._guides = {sequence: Guide.start(sampling) for sequence in self.sequences}
         self._unfinished = len(self.sequences)
         if self._speculator is not None:
             for sequence in self.sequences:
@@ -41,8 +38,9 @@ class Generate(Task):
     def sampling(self, sequence: Sequence) -> Sampling:
         return replace(self.request.sampling, seed=self._choices[sequence].seed or 0)
 
-    def guide(self, sequence: Sequence) -> Guide | None:
-        return self._guides[sequence]
+    def rule(self, sequence: Sequence) -> Guide | Ban | None:
+        course = self._choices[sequence].course
+        return None if course is None else course.rule
 
     def advance(self, sequence: Sequence, readings: list[Reading]) -> Iterable[Sequence]:
         if self._scores.missing and sequence is self.sequences[0]:
@@ -50,27 +48,29 @@ class Generate(Task):
         if not readings:
             return ()
         choice = self._choices[sequence]
-        guide = self._guides[sequence]
+        course = choice.course
         guesses = sequence.tentative
         drawn: list[int] = []
         # A reading counts only if it had its mask, and the guesses before it were the draws.
-        for reading in readings[: len(guide.states)] if guide else readings:
+        for reading in readings:
+            if drawn and (drawn != guesses[: len(drawn)] or (course and not course.covered)):
+                break
             if reading.token < 0:
-                raise failure_of(reading, guide, len(drawn))
+                raise failure_of(reading, course)
             choice.append(reading)
             drawn.append(reading.token)
-            if choice.finish_reason is not None or drawn != guesses[: len(drawn)]:
+            if choice.finish_reason is not None:
                 break
         if guesses:
             sequence.settle(drawn)
         else:
-            sequence.tokens += drawn
+            sequence.extend(drawn)
         if self._speculator is not None:
             self._speculator.record(sequence, guesses[: len(readings) - 1], drawn)
         if choice.finish_reason is not None:
             return self._finish(sequence)
-        if guide is not None:
-            self._guides[sequence] = guide.after(drawn, last_use=True)
+        if course is not None:
+            course.next_span(last_use=True)
         return ()
 
     def update(self) -> Update | None:
@@ -82,12 +82,12 @@ class Generate(Task):
         if self._unfinished:
             return Update(request.id, outputs, self._scores.report())
         drawn = [choice.tokens for choice in self._choices.values()]
-        usage = Usage(len(request.prompt), sum(map(len, drawn)), self.sequences[0].cached or 0)
+        usage = Usage(len(request.prompt), sum(map(len, drawn)), self.cached_tokens)
         candidates = drawn if request.sampling.ranked else None
         return Update(request.id, outputs, self._scores.report(), usage, candidates=candidates)
 
     def _finish(self, sequence: Sequence) -> list[Sequence]:
-        sequence.finished = True
+        sequence.finish()
         self._unfinished -= 1
         return [sequence]
 

@@ -9,6 +9,7 @@ from collections.abc import Iterable
 from dataclasses import replace
 
 from ...sampler.reading import Reading
+from ..grammar.guide import Guide
 from ..request import Request
 from ..schedule.sequence import Sequence, common_length
 from .generate import Generate
@@ -24,7 +25,7 @@ class Replay(Generate):
         super().__init__(request, salt, replace(kit, speculator=None))
         self._claims = dict(zip(self.sequences, request.claims, strict=True))
         for sequence in self.sequences:
-            sequence.runs_ahead = False
+            sequence.run_ahead(False)
             self._guess(sequence, drawn=0)
 
     def advance(self, sequence: Sequence, readings: list[Reading]) -> Iterable[Sequence]:
@@ -41,6 +42,9 @@ class Replay(Generate):
     def _guess(self, sequence: Sequence, drawn: int) -> None:
         claim = self._claims[sequence]
         # Nothing is drawn after the last token, so it need not be computed.
-        sequence.tentative = claim[drawn : min(drawn + _GUESSES, max(len(claim) - 1, 0))]
-        if guide := self._guides[sequence]:
-            guide.essential = True
+        guesses = claim[drawn : min(drawn + _GUESSES, max(len(claim) - 1, 0))]
+        if course := self._choices[sequence].course:
+            guesses = course.within_stage(guesses)
+            if isinstance(course.rule, Guide):
+                course.rule.essential = True
+        sequence.guess(guesses)

@@ -35,7 +35,7 @@ class Scores:
 
     def expect(self, sequence: Sequence) -> Sequence:
         self.readings[sequence] = []
-        self._expected[sequence] = sequence.limit - sequence.read_from
+        self._expected[sequence] = sequence.limit - sequence.progress.read_from
         return sequence
 
     def take(self, sequence: Sequence, readings: list[Reading]) -> bool:
@@ -79,7 +79,8 @@ class Score(Task):
 
     def advance(self, sequence: Sequence, readings: list[Reading]) -> Iterable[Sequence]:
         self._scores.take(readings)
-        sequence.finished = not self._scores.missing
+        if not self._scores.missing:
+            sequence.finish()
         return [sequence]
 
     def update(self) -> Update | None:

@@ -36,9 +36,9 @@ class Select(Task):
         if not self._scores.take(sequence, readings):
             return ()
         if sequence is not self._choices[0]:
-            sequence.finished = True
+            sequence.finish()
             return [sequence]
-        sequence.paused = True  # which keeps its blocks for the forks
+        sequence.pause()  # which keeps its blocks for the forks
         for fork in self._choices[1:]:
             sequence.share_with(fork, len(self.request.prompt))
         return self._choices
@@ -52,7 +52,7 @@ class Select(Task):
         values = _scores(choices.method, rows, alone)
         best = values.index(max(values))
         tokens = len(self.request.prompt) + sum(map(len, choices.endings))
-        usage = Usage(tokens, 0, self._choices[0].cached or 0)
+        usage = Usage(tokens, 0, self.cached_tokens)
         scores = list(map(ChoiceScore, values, choices.endings, rows))
         selection = Selection(best, choices.texts[best], scores, usage)
         return Update(self.request.id, usage=usage, selection=selection)

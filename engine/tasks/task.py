@@ -1,23 +1,32 @@
 """What the step loop asks of a task, and what it lends to one."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Iterable
+from collections.abc import Iterable
 from dataclasses import dataclass
 
+from ...sampler.grammar.matcher import Grammars
 from ...sampler.params import Sampling
 from ...sampler.reading import FAILURES, Reading
-from ..grammar.guide import Guide
+from ...sampler.sampler import Vocabulary
+from ..grammar.course import Course
+from ..grammar.guide import Ban, Guide
 from ..request import Failure, Request, Update
 from ..schedule.sequence import Sequence
 from ..speculation.speculator import Speculator
 from ..text.tokenizer import Tokenizer
+from .choice import Choice
 
 
 @dataclass(frozen=True)
 class Toolkit:
     tokenizer: Tokenizer | None
-    eos_ids: Collection[int]
+    vocabulary: Vocabulary
+    grammars: Grammars | None
     speculator: Speculator | None
+
+    def choice(self, request: Request, seed: int | None) -> Choice:
+        course = Course.start(request, self.tokenizer, self.vocabulary, self.grammars)
+        return Choice(request, seed, self.tokenizer, self.vocabulary.eos_ids, course)
 
 
 class TaskFailed(Exception):
@@ -25,12 +34,11 @@ class TaskFailed(Exception):
         self.failure = failure
 
 
-def failure_of(reading: Reading, guide: Guide | None = None, guesses: int = 0) -> TaskFailed:
-    """For a reading with no token, which came after that many guesses."""
+def failure_of(reading: Reading, course: Course | None = None) -> TaskFailed:
+    """For a reading with no token."""
     message, param = FAILURES[reading.token]
-    if guide is not None and param is not None:
-        message = guide.dead_end(guesses)
-        param = guide.grammar.param
+    if course is not None and param is not None:
+        message, param = course.dead_end() or (message, param)
     return TaskFailed(Failure(message, param))
 
 
@@ -40,11 +48,15 @@ class Task(ABC):
     request: Request
     sequences: list[Sequence]  # those that it starts with, in order
 
+    @property
+    def cached_tokens(self) -> int:
+        return self.sequences[0].progress.cached or 0
+
     def sampling(self, sequence: Sequence) -> Sampling:
         """The settings for a sequence's slot."""
         return self.request.sampling
 
-    def guide(self, sequence: Sequence) -> Guide | None:
+    def rule(self, sequence: Sequence) -> Guide | Ban | None:
         """Where the masks for a sequence's next draws come from."""
         return None
 

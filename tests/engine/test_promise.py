@@ -6,6 +6,7 @@ Each test also checks that its disturbance really happened.
 import json
 import subprocess
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import families
@@ -207,23 +208,54 @@ def test_with_few_slots_and_requests_that_come_and_go(start, expected):
 @pytest.mark.parametrize("overlap", [False, True])
 def test_whether_forks_copy_their_blocks_or_masks_come_late(start, expected, overlap, monkeypatch):
     llm = start()
-    gather = masks.Masks.gather
+    in_time = masks.Masks._in_time
     late = []
     llm.engine.overlap = overlap
     copies = record_copies(llm)
 
     def impatient(self, guides):
-        ready = gather(self, guides)
+        ready = in_time(self, guides)
         if ready and llm.engine.stats.steps % 3 == 0:
             late.append(sequence := next(iter(ready)))
-            self.late[sequence] = guides[sequence].masks
             del ready[sequence]
         return ready
 
-    monkeypatch.setattr(masks.Masks, "gather", impatient)
+    monkeypatch.setattr(masks.Masks, "_in_time", impatient)
     assert among(llm, probes(), crowd(1, 10)) == expected
     assert len(late) > 5
     assert len(copies) > 5
+
+
+@pytest.mark.parametrize("held", [1, 3])
+def test_when_streamed(quiet, expected, held):
+    engine = quiet.engine
+    given = probes()
+    requests = [replace(traffic.admit(quiet, *probe), stream=True) for probe in given]
+    updates = {request.id: [] for request in requests}
+    for request in requests:
+        engine.add(request)
+    while engine.busy:
+        for update in engine.step(hold=engine.stats.steps % held > 0):
+            updates[update.request_id].append(update)
+    results = [
+        own[-1].selection or quiet._result(prompt, request, joined(own))
+        for (prompt, _), request, own in zip(given, requests, updates.values(), strict=True)
+    ]
+    assert list(map(promised, results)) == expected
+    assert max(map(len, updates.values())) >= 24 // held
+
+
+def joined(updates):
+    """A stream's updates as one."""
+    choices = {}
+    for output in (output for update in updates for output in update.outputs):
+        if so_far := choices.get(output.index):
+            columns = "text", "token_ids", "token_logprobs", "top_logprobs"
+            sums = {name: getattr(so_far, name) + getattr(output, name) for name in columns}
+            output = replace(output, **sums)
+        choices[output.index] = output
+    outputs = [choices[index] for index in sorted(choices)]
+    return replace(updates[-1], outputs=outputs, prompt_logprobs=updates[0].prompt_logprobs)
 
 
 @pytest.fixture(params=["ngram", "draft"])

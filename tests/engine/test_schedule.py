@@ -2,9 +2,11 @@
 
 import random
 
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from isotoken.engine.schedule.blocks import blocks_for
 from isotoken.engine.schedule.padding import Ladder
 from isotoken.engine.schedule.scheduler import Scheduler
 from isotoken.engine.schedule.sequence import Sequence
@@ -27,25 +29,32 @@ class Simulation:
         self.last_draw = {}
         self.read = {}
         self.in_flight = []
+        self.published = set()  # by an earlier step, and not evicted since
+        take = self.scheduler.pool.take
+        self.scheduler.pool.take = lambda: self.published.discard(block := take()) or block
 
-    def add(self, prompt, new_tokens, salt=b"", echo=False):
+    def add(self, prompt, new_tokens, salt=b"", echo=False, call=None):
         last = len(prompt) - 1
         sequence = Sequence(list(prompt), 0 if echo else last, last + new_tokens, salt)
         self.read[sequence] = []
-        self.scheduler.add(sequence)
+        self.scheduler.add(sequence, call)
         return sequence
 
     def remove(self, sequence):
-        sequence.finished = True
+        sequence.finish()
         self.scheduler.remove(sequence)
 
     def step(self):
         step = self.scheduler.schedule()
+        for sequence, start, _, stop in step.spans:
+            written = sequence.progress.blocks[start // BLOCK : blocks_for(stop)]
+            assert self.published.isdisjoint(written)
+        self.published = set(self.scheduler.pool._key_of)
         spans = step.spans
         for source, target in step.copies:
             self.cells.update({(target, at): self.cells.get((source, at)) for at in range(BLOCK)})
         assert sum(span.stop - span.start for span in spans) <= self.budget
-        assert len({span.sequence.slot for span in spans}) == len(spans) <= self.slots
+        assert len({span.sequence.progress.slot for span in spans}) == len(spans) <= self.slots
         texts = [self.write(span) for span in spans]  # all writes come before any attention
         launched = [self.attend(span, text) for span, text in zip(spans, texts, strict=True)]
         if self.overlap:
@@ -64,11 +73,11 @@ class Simulation:
 
     def write(self, span):
         sequence = span.sequence
-        unknown = sequence.tentative or [self.last_draw.get(sequence.slot)]
+        unknown = sequence.tentative or [self.last_draw.get(sequence.progress.slot)]
         text = [*sequence.tokens, *unknown][: span.stop]
-        assert len(text) == span.stop and SCRATCH_BLOCK not in sequence.blocks
+        assert len(text) == span.stop and SCRATCH_BLOCK not in sequence.progress.blocks
         for position in range(span.start, span.stop):
-            cell = sequence.blocks[position // BLOCK], position % BLOCK
+            cell = sequence.progress.blocks[position // BLOCK], position % BLOCK
             self.cells[cell] = sequence.salt, text[: position + 1]
         return text
 
@@ -79,11 +88,11 @@ class Simulation:
             max(span.start - 1, 0),
             *range(BLOCK - 1, span.stop, BLOCK),
         }:
-            cell = sequence.blocks[position // BLOCK], position % BLOCK
+            cell = sequence.progress.blocks[position // BLOCK], position % BLOCK
             assert self.cells[cell] == (sequence.salt, text[: position + 1])
         readings = [(at, draw_after(text[: at + 1])) for at in range(span.read_from, span.stop)]
         if readings:
-            self.last_draw[sequence.slot] = readings[-1][1]
+            self.last_draw[sequence.progress.slot] = readings[-1][1]
         return sequence, readings
 
 
@@ -103,8 +112,11 @@ def test_every_position_is_read_once_from_its_own_prefix(blocks, slots, budget, 
         prompt = [0] * draw.choice([0, 64, 130]) + draw.choices([0, 1], k=draw.randint(1, 70))
         count = draw.randint(1, 100)
         echo = draw.random() < 0.2
-        sequence = world.add(prompt, count, draw.choice([b"", b"", b"salt"]), echo)
-        expected[sequence] = list(range(sequence.read_from, sequence.limit)), prompt, count
+        sequence = world.add(
+            prompt, count, draw.choice([b"", b"", b"salt"]), echo, draw.randrange(3)
+        )
+        positions = list(range(sequence.progress.read_from, sequence.limit))
+        expected[sequence] = positions, prompt, count
         for _ in range(draw.choice([0, 0, 1, 20])):
             world.step()
         if draw.random() < 0.2:
@@ -132,7 +144,7 @@ class Branching(Simulation):
 
     def found(self, prompt):
         sequence = self.add(prompt, 80)
-        sequence.runs_ahead = False
+        sequence.run_ahead(False)
         self.families[sequence] = {sequence: None}
 
     def digest(self, sequence, readings):
@@ -143,7 +155,7 @@ class Branching(Simulation):
             if drawn != sequence.tentative[: len(drawn)]:
                 break
         family = self.families[sequence]
-        sequence.paused = True
+        sequence.pause()
         family[sequence] = drawn
         self.scheduler.update(sequence)
         if all(family.values()):
@@ -159,12 +171,11 @@ class Branching(Simulation):
             return self.remove(sequence)
         heirs = [sequence]
         if len(family) < 4 and draw.random() < 0.4:
-            heirs.append(Sequence([*sequence.tokens, 7], known, sequence.limit, runs_ahead=False))
-            sequence.share_with(heirs[1], known)
+            heirs.append(sequence.fork(7))
         sequence.settle(drawn)
         for heir in heirs:
-            heir.paused = False
-            heir.tentative = draw.choices([0, 1, 2], k=draw.randrange(4))
+            heir.pause(False)
+            heir.guess(draw.choices([0, 1, 2], k=draw.randrange(4)))
             family[heir] = None
             self.families[heir] = family
             self.scheduler.update(heir)
@@ -209,6 +220,32 @@ def test_the_youngest_is_preempted_and_is_first_to_resume():
     world.step()
     assert list(world.scheduler.running) == [old]
     assert list(world.scheduler.waiting) == [young, queued]
+
+
+@pytest.mark.parametrize("length", [63, 64, 65, 128])
+def test_a_draw_that_is_made_again_writes_no_published_block(length):
+    scheduler = Scheduler(blocks=9, max_sequences=2, max_tokens=1000)
+    scheduler.add(late := Sequence([1] * length, length - 1, 200))
+    scheduler.schedule()
+    late.rewind()  # as when its mask is late
+    scheduler.add(other := Sequence([1] * 150, 149, 200))
+    again, _ = scheduler.schedule().spans
+    assert (again.sequence, again.start) == (late, length - 1)
+    assert late.progress.blocks[again.start // BLOCK] not in other.progress.blocks
+
+
+def test_calls_take_turns_for_free_slots():
+    world = Simulation(blocks=20, slots=4, budget=1000, overlap=False)
+    many = [world.add([token], 1, call="many") for token in range(100)]
+    world.step()
+    few = [world.add([token], 1, call="few") for token in range(6)]
+    one = world.add([7], 1, call="one")
+    started = []
+    while world.scheduler.waiting:
+        started += (step := world.scheduler.schedule()).started
+        for sequence in step.started:
+            world.remove(sequence)
+    assert started == [*many[4:8], *few[:4], one, *many[8:12], *few[4:], *many[12:]]
 
 
 @given(most=st.integers(1, 20000), data=st.data())

@@ -103,6 +103,7 @@ def test_guessing_backs_off_after_misses_and_returns_later():
 
 def test_a_draft_with_another_vocabulary_is_refused(tiny_llama, tmp_path):
     wider = write_tiny(tmp_path / "wider", "llama", vocab_size=400)
+    sentencepiece_tokenizer().save_pretrained(wider)
     sentencepiece_tokenizer().save_pretrained(
         respelt := write_draft(tiny_llama, tmp_path / "other")
     )

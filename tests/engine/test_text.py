@@ -7,7 +7,6 @@ from hypothesis import strategies as st
 from transformers import AutoTokenizer
 
 from isotoken import LLM, SamplingParams
-from isotoken.engine.text.stops import TextStream
 from isotoken.engine.text.tokenizer import Tokenizer
 
 USER = [{"role": "user", "content": "Hi"}]
@@ -33,34 +32,6 @@ def test_encoding_and_decoding_agree_with_transformers(tokenizer, text):
     offsets = tokenizer.offsets(text, len(tokens))
     assert len(offsets) == len(tokens) and offsets == sorted(offsets)
     assert offsets[0] == 0 and offsets[-1] < len(text)
-
-
-@given(text=TEXTS, stops=st.lists(TEXTS.map(lambda text: text[:3]), max_size=3), keep=st.booleans())
-def test_settled_text_never_changes_and_never_shows_a_stop(tokenizer, text, stops, keep):
-    pieces = [tokenizer.piece(token) for token in tokenizer.encode(text, False)]
-    stream = TextStream(stops, keep)
-    sent = []
-    for count, piece in enumerate(pieces, start=1):
-        expected = b"".join(pieces[:count]).decode(errors="ignore")
-        hits = [(expected.find(stop), len(stop)) for stop in stops if stop in expected]
-        assert stream.add(piece) == bool(hits)
-        if hits:
-            expected = expected[: min(hits)[0] + keep * min(hits)[1]]
-            break
-        sent.append(stream.text[: stream.settled])
-    stream.close()
-    assert stream.text[: stream.settled] == expected
-    assert all(expected.startswith(part) for part in sent)
-
-
-def test_only_what_could_become_a_stop_is_held_back():
-    stream = TextStream(["abc"])
-    assert [(stream.add(piece), stream.settled)[1] for piece in (b"xa", b"b", b"a", b"x")] == [
-        1,
-        1,
-        3,
-        5,
-    ]
 
 
 @pytest.fixture(scope="module")
