@@ -34,6 +34,7 @@ RUN --mount=type=bind,source=pyproject.toml,target=/src/pyproject.toml \
 RUN --mount=type=bind,target=/src,rw pip install --no-cache-dir --no-deps /src
 
 # With the device named, a GPU image that was given no GPU says so, where "auto" would take the CPU.
+# GKE mounts the driver under /usr/local/nvidia, and leaves it to the image to look there.
 # The linter sees "TOKEN" in these names; none is a secret.
 # hadolint ignore=DL3064
 ENV ISOTOKEN_DEVICE=$DEVICE \
@@ -42,6 +43,7 @@ ENV ISOTOKEN_DEVICE=$DEVICE \
     ISOTOKEN_CACHE_DIR=/cache/isotoken \
     TRITON_CACHE_DIR=/cache/triton \
     HF_HOME=/models \
+    LD_LIBRARY_PATH=/usr/local/nvidia/lib64 \
     NVIDIA_DRIVER_CAPABILITIES=compute,utility
 
 USER 10001:10001

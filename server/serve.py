@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import gc
 import importlib
 import logging
 import signal
@@ -14,8 +13,9 @@ import uvicorn
 
 from ..engine.config import EngineConfig
 from ..kernels.errors import StartupError
-from .bridge.process import Streams, engine_process
+from .bridge.process import Streams, engine_process, starting
 from .config import ServerConfig
+from .http.connection import raise_file_limit, uvicorn_config
 from .logs import configure_logging
 from .record.journal import Journal
 
@@ -36,6 +36,7 @@ def serve(config: ServerConfig, engine: EngineConfig) -> int:
         from ..engine.start.startup import follow_unless_first
 
         follow_unless_first(engine)
+    raise_file_limit()
     factory = uvicorn.Config("unused", log_config=None).get_loop_factory()  # uvloop, if installed
     with _bind(config) as listener, asyncio.Runner(loop_factory=factory) as runner:
         try:
@@ -75,13 +76,13 @@ async def _run(config: ServerConfig, engine: EngineConfig, listener: socket.sock
         loop.add_signal_handler(number, task.cancel)
     journal = None if config.record is None else Journal.create(config.record)
     async with engine_process() as streams:
-        service, bridge = await _connect(config, engine, streams, journal)
-        server = _Server(service, bridge, config)
+        with starting():
+            service, bridge = await _connect(config, engine, streams, journal)
+            server = _Server(service, bridge, config)
         with _port_errors(config):
             listener.listen()
         host = f"[{config.host}]" if ":" in config.host else config.host
         _log.info("Serving %s at http://%s:%d", service.name, host, listener.getsockname()[1])
-        gc.freeze()
         return await server.run_with_engine(listener)
 
 
@@ -107,7 +108,14 @@ async def _connect(
     bridge = Bridge(streams, metrics, engine.max_num_seqs + config.max_queued_requests)
     recorder = Recorder(journal, engine, intake, provenance) if journal else None
     service = Service(
-        name, provenance.fingerprint, intake, bridge, metrics, recorder=recorder, seed=config.seed
+        name,
+        provenance.fingerprint,
+        intake,
+        bridge,
+        metrics,
+        recorder=recorder,
+        seed=config.seed,
+        earlier_fingerprints=provenance.earlier,
     )
     return service, bridge
 
@@ -116,11 +124,8 @@ class _Server(uvicorn.Server):
     def __init__(self, service: "Service", bridge: "Bridge", config: ServerConfig) -> None:
         from .http.app import create_app
 
-        app = create_app(service, config.api_key)
-        # Idle connections outlast the clients' own, so that a client never reuses one as it closes.
-        super().__init__(
-            uvicorn.Config(app, log_config=None, lifespan="off", timeout_keep_alive=75)
-        )
+        app = create_app(service, config.api_key, config.allowed_origins, config.root_path)
+        super().__init__(uvicorn_config(app, config.forwarded_allow_ips))
         self._bridge = bridge
         self._drain_seconds = config.drain_seconds
 

@@ -7,6 +7,7 @@ import re
 import shutil
 import subprocess
 import sys
+from collections import Counter
 from pathlib import Path
 
 import pytest
@@ -54,6 +55,19 @@ def test_there_is_no_import_cycle():
     graph = import_graph()
     assert "isotoken.server.http.app" in graph["isotoken.server.serve"]  # which is a late one
     graphlib.TopologicalSorter(graph).prepare()  # or it raises CycleError, and lists the cycle
+
+
+def test_the_api_does_not_import_http():
+    graph = import_graph()
+    reached = {name for name in graph if name.startswith("isotoken.server.api.")}
+    while more := set().union(*map(graph.get, reached)) - reached:
+        reached |= more
+    assert reached and not [name for name in reached if name.startswith("isotoken.server.http")]
+
+
+def test_no_folder_has_more_than_14_modules():
+    sizes = Counter(path.parent for path in SOURCES if path.name != "__init__.py")
+    assert {folder: size for folder, size in sizes.items() if size > 14} == {}
 
 
 def test_only_two_modules_need_the_ray_extra():

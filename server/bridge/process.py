@@ -1,14 +1,26 @@
 """Start the engine's process, and make sure that it ends with us."""
 
 import asyncio
+import gc
 import socket
 import subprocess
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from collections.abc import AsyncIterator, Iterator
+from contextlib import asynccontextmanager, contextmanager
 
 from ...engine.children import start_child
 
 Streams = tuple[asyncio.StreamReader, asyncio.StreamWriter]
+
+
+@contextmanager
+def starting() -> Iterator[None]:
+    """Imports make little garbage, so the collector skips them, and what they leave for good."""
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 @asynccontextmanager
@@ -17,7 +29,7 @@ async def engine_process() -> AsyncIterator[Streams]:
     with theirs:
         descriptor = theirs.fileno()
         process = start_child(
-            f"{__package__}.worker",
+            str(__package__),
             str(descriptor),
             pass_fds=[descriptor],
             stdin=subprocess.DEVNULL,

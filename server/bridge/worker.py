@@ -3,38 +3,40 @@
 import gc
 import logging
 import os
-import signal
 import socket
-import sys
 import threading
 from queue import SimpleQueue
 from typing import Any, NoReturn, assert_never
 
 from ...engine.engine import Engine
+from ...engine.intake import Intake
 from ...engine.ranks.group import RankLost
 from ...engine.start.startup import start_engine
 from ...kernels.errors import StartupError
 from ..logs import configure_logging
 from . import channel
 
+_log = logging.getLogger(__name__)
+
 _UNDELIVERED = 2  # reports: one that the server is working on, and the next
 
 
 def main(descriptor: int) -> None:
-    # Ctrl-C and service managers signal the whole group. The server drains, and then ends us.
-    signal.signal(signal.SIGINT, signal.SIG_IGN)
-    signal.signal(signal.SIGTERM, signal.SIG_IGN)
     configure_logging()
     connection = socket.socket(fileno=descriptor)
     connection.set_inheritable(False)
     inbox: SimpleQueue[Any] = SimpleQueue()
     threading.Thread(target=_listen, args=(connection, inbox), daemon=True).start()
+
+    def share(intake: Intake) -> None:
+        connection.sendall(channel.frame(intake))
+        gc.freeze()
+        gc.enable()
+
     try:
-        engine = start_engine(
-            inbox.get(), lambda intake: connection.sendall(channel.frame(intake)), _give_up
-        )
-    except StartupError as error:
-        connection.sendall(channel.frame(error))
+        engine = start_engine(inbox.get(), share, _give_up)
+    except Exception as error:
+        connection.sendall(channel.frame(_explained(error)))
         return
     gc.freeze()  # or each full collection would walk every object that torch has made
     connection.sendall(channel.frame(engine.provenance))
@@ -42,6 +44,15 @@ def main(descriptor: int) -> None:
         _serve(engine, connection, inbox)
     except RankLost as error:
         _give_up(str(error))
+
+
+def _explained(error: Exception) -> StartupError:
+    """Only what cannot be a mistake in set-up gets a traceback."""
+    if isinstance(error, StartupError):
+        return error
+    if not isinstance(error, OSError | MemoryError):
+        _log.error("The engine failed while starting", exc_info=error)
+    return StartupError(f"the engine cannot start: {type(error).__name__}: {error}")
 
 
 def _serve(engine: Engine, connection: socket.socket, inbox: SimpleQueue[channel.Command]) -> None:
@@ -69,7 +80,7 @@ def _serve(engine: Engine, connection: socket.socket, inbox: SimpleQueue[channel
 
 def _give_up(reason: str) -> NoReturn:
     """The server then fails its open requests and exits."""
-    logging.getLogger(__package__).error("Stopping: %s", reason)
+    _log.error("Stopping: %s", reason)
     os._exit(1)
 
 
@@ -80,7 +91,3 @@ def _listen(connection: socket.socket, inbox: SimpleQueue[Any]) -> None:
             inbox.put(channel.read(stream))
     finally:  # the server has gone, however it went; this also cuts short a long start-up
         os._exit(0)
-
-
-if __name__ == "__main__":
-    main(int(sys.argv[1]))

@@ -1,5 +1,6 @@
 """Ask a server for one reply, using only fields that OpenAI defines."""
 
+import os
 import time
 from dataclasses import dataclass
 from typing import Any, Self
@@ -37,11 +38,14 @@ class Client:
         url = (url if "://" in url else f"http://{url}").rstrip("/")
         self.url = url if url.endswith("/v1") else f"{url}/v1"
         self._chat = chat
-        self._http = httpx.Client(
-            headers={b"Authorization": f"Bearer {api_key}".encode()} if api_key else {},
-            timeout=httpx.Timeout(600, connect=10),
-            limits=httpx.Limits(max_connections=None),
-        )
+        try:
+            self._http = httpx.Client(
+                headers={b"Authorization": b"Bearer " + os.fsencode(api_key)} if api_key else {},
+                timeout=httpx.Timeout(600, connect=10),
+                limits=httpx.Limits(max_connections=None),
+            )
+        except (ImportError, OSError, ValueError, httpx.InvalidURL) as error:
+            raise CheckError(f"a proxy or certificate variable cannot be used: {error}") from error
         self.model = model or self._first_model()
 
     def __enter__(self) -> Self:
@@ -87,7 +91,7 @@ class Client:
                 if response.status_code != httpx.codes.TOO_MANY_REQUESTS:
                     break
                 time.sleep(attempt)
-        except (httpx.HTTPError, httpx.InvalidURL) as error:
+        except (httpx.HTTPError, httpx.InvalidURL, UnicodeError) as error:
             raise CheckError(f"cannot reach {url}: {error}") from error
         if not response.is_success:
             detail = " ".join(response.text.split())[:300]

@@ -1,7 +1,7 @@
 """What passes between a front door and the replicas."""
 
 from collections.abc import AsyncGenerator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Protocol
 
 from prometheus_client import Metric
@@ -17,6 +17,8 @@ class Identity:
     name: str
     fingerprint: str
     max_num_seqs: int
+    # Earlier releases' fingerprints covered the files' bytes, so equal identities may differ here.
+    earlier: tuple[str, ...] = field(default=(), compare=False)
 
 
 @dataclass(frozen=True)

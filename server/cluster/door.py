@@ -6,7 +6,7 @@ rolled out, later requests go to the commonest. Those that are open never change
 
 import asyncio
 import logging
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from statistics import mode
 from typing import Self
 
@@ -38,7 +38,7 @@ class Door:
         while not (found := await _adopt(replicas, config, await replicas.identities() or [])):
             await asyncio.sleep(_WATCH_SECONDS)
         service, bridge = found
-        return cls(create_app(service, api_key), bridge, replicas, config)
+        return cls(create_app(service, api_key, config.allowed_origins), bridge, replicas, config)
 
     async def watch(self) -> None:
         while True:
@@ -55,6 +55,9 @@ class Door:
             found := await _adopt(self._replicas, self._config, identities)
         ):
             self.app.state.service, self.bridge = found
+        service = self.app.state.service
+        earlier = {*service.earlier_fingerprints, *_earlier(self.bridge.identity, identities)}
+        self.app.state.service = replace(service, earlier_fingerprints=earlier)
         self.bridge.resize(identities.count(self.bridge.identity))
 
 
@@ -70,6 +73,17 @@ async def _adopt(
     metrics = DoorMetrics(identity.name, replicas)
     bridge = ClusterBridge(replicas, identity, metrics, config)
     service = Service(
-        identity.name, identity.fingerprint, intake, bridge, metrics, seed=config.seed
+        identity.name,
+        identity.fingerprint,
+        intake,
+        bridge,
+        metrics,
+        seed=config.seed,
+        earlier_fingerprints=_earlier(identity, identities),
     )
     return service, bridge
+
+
+def _earlier(identity: Identity, identities: list[Identity]) -> set[str]:
+    """The older names of this identity's bits, which a request may still carry."""
+    return {name for each in identities if each == identity for name in each.earlier}

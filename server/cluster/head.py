@@ -16,7 +16,10 @@ def main(flags: list[str]) -> None:
     if any(flag.startswith(_DASHBOARD_FLAGS) for flag in flags):
         sys.exit("this head has no dashboard; for one, use `ray start --head`")
     os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
-    from ray.scripts.scripts import start
+    try:
+        from ray.scripts.scripts import start
+    except ModuleNotFoundError as error:
+        sys.exit(f"{error}; install isotoken with its extra, as isotoken[ray]")
 
     # `patch` raises if a later Ray has no such method, so the module can never load unnoticed.
     with patch("ray._private.node.Node.start_api_server"):

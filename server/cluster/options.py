@@ -4,19 +4,25 @@ import os
 from collections.abc import Mapping
 from typing import Annotated, Any, Self
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 
 from ...engine.config import EngineConfig
 from ...kernels.errors import StartupError
-from ..config import ServerConfig
+from ..config import ServerConfig, origins
 
 _KEY = "ISOTOKEN_API_KEY"
 _INSTEAD = {
     "host": "set http_options.host",
     "port": "set http_options.port",
     "drain_seconds": "set graceful_shutdown_timeout_s on the deployments",
+    "root_path": "set route_prefix, or http_options.root_path",
+    "forwarded_allow_ips": "set FORWARDED_ALLOW_IPS for Ray's proxies",
     "api_key": f"Ray shows these arguments to all, so set {_KEY} on the nodes",
 }
+
+
+def _origins(given: Any) -> tuple[str, ...]:
+    return origins(",".join(map(str, given)) if isinstance(given, list | tuple) else str(given))
 
 
 class ClusterConfig(BaseModel):
@@ -25,6 +31,7 @@ class ClusterConfig(BaseModel):
     engine: EngineConfig
     served_model_name: Annotated[str, Field(min_length=1)] | None = None
     seed: Annotated[int, Field(ge=-(2**63), lt=2**64)] | None = None
+    allowed_origins: Annotated[tuple[str, ...], BeforeValidator(_origins)] = ()
     require_api_key: bool = True
     max_queued_requests: Annotated[int, Field(ge=0)] = ServerConfig.max_queued_requests
     # A request that crashes engines takes this many more replicas with it.

@@ -85,4 +85,5 @@ async def running_replica(config: ClusterConfig) -> AsyncIterator[Replica]:
         intake = await channel.receive_while_starting(reader)
         provenance = await channel.receive_while_starting(reader)
         name = config.served_model_name or engine.model
-        yield Replica(Identity(name, provenance.fingerprint, engine.max_num_seqs), intake, streams)
+        identity = Identity(name, provenance.fingerprint, engine.max_num_seqs, provenance.earlier)
+        yield Replica(identity, intake, streams)

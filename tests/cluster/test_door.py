@@ -234,3 +234,40 @@ def test_a_door_whose_node_lacks_the_key_does_not_open(client, monkeypatch, key,
         monkeypatch.setenv("ISOTOKEN_API_KEY", key)
     with pytest.raises(StartupError, match=f"ISOTOKEN_API_KEY {problem}"):
         client(require_api_key=True)
+
+
+def test_a_released_fingerprint_of_any_replica_with_our_bits_is_accepted(client):
+    client = client()
+    kinds = {"fp_a": OURS, "fp_b": OURS, "fp_c": OTHER}
+    client.replicas.running = [replace(kinds[old], earlier=(old,)) for old in kinds]
+    client.run(client.door.look())
+    *replies, refused = [client.post({**TEXT, "system_fingerprint": old}).json() for old in kinds]
+    assert [reply["system_fingerprint"] for reply in replies] == ["fp_ours"] * 2
+    assert refused["error"]["code"] == "fingerprint_mismatch"
+
+
+def test_a_door_lets_the_listed_origins_in(client):
+    client = client(allowed_origins=["https://a.test/"])
+    response = client.run(client.http.get("/v1/models", headers={"Origin": "https://a.test"}))
+    assert response.headers["Access-Control-Allow-Origin"] == "https://a.test"
+
+
+def test_the_prompts_of_one_request_share_their_turns_at_the_replicas(client):
+    client = client()
+    for _ in range(2):
+        client.post({**TEXT, "prompt": ["a", "b"], "max_tokens": 1}).raise_for_status()
+    first, second, third, fourth = (call.request.call for call in client.replicas.calls)
+    assert first == second != third == fourth
+
+
+def test_a_seed_comes_from_the_body_the_header_or_the_door_and_survives_a_takeover(client):
+    client = client(seed=7)
+    client.replicas.lives = [3]
+
+    def seed(body, headers):
+        request = client.http.post(COMPLETIONS, json={**TEXT, "seed": body}, headers=headers)
+        [choice] = client.run(request).json()["choices"]
+        assert [choice] == client.reply(COMPLETIONS, {**TEXT, "seed": choice["seed"]})["choices"]
+        return choice["seed"]
+
+    assert [seed(5, {"X-Seed": "6"}), seed(None, {"X-Seed": "6"}), seed(None, {})] == [5, 6, 7]

@@ -48,6 +48,8 @@ def test_a_replica_never_falls_back_to_the_cpu():
         ({"port": 9000}, "port is not an option on Ray Serve: set http_options.port"),
         ({"drain_seconds": 5}, "graceful_shutdown_timeout_s"),
         ({"record": "replies.jsonl"}, "record is not an option on Ray Serve"),
+        ({"root_path": "/llm"}, "set route_prefix"),
+        ({"allowed_origins": ["a.test"]}, "'a.test' is neither * nor an origin"),
         ({"api_key": "hunter2"}, "set ISOTOKEN_API_KEY"),
     ],
 )
@@ -57,11 +59,14 @@ def test_an_option_that_cannot_be_honoured_is_refused_by_name(args, message):
     assert "hunter2" not in str(refusal.value)
 
 
-def test_the_head_refuses_a_dashboard():
+@pytest.mark.parametrize(
+    ("flag", "reason"), [("--include-dashboard=true", "has no dashboard"), ("-h", "isotoken[ray]")]
+)
+def test_the_head_refuses_a_dashboard_and_says_when_ray_is_missing(flag, reason):
     # Ray is out of reach, so that this can never start a cluster.
     script = (
         "import sys; sys.modules['ray'] = None; from isotoken.server.cluster.head import main\n"
-        "main(['--include-dashboard=true'])"
+        f"main([{flag!r}])"
     )
     run = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
-    assert run.returncode == 1 and "has no dashboard" in run.stderr
+    assert run.returncode == 1 and reason in run.stderr and "Traceback" not in run.stderr

@@ -49,9 +49,7 @@ def cluster(model, request):
 
 
 def engine_of(replica):
-    [engine] = [
-        each for each in replica.children() if "isotoken.server.bridge.worker" in each.cmdline()
-    ]
+    [engine] = [each for each in replica.children() if "isotoken.server.bridge" in each.cmdline()]
     return engine
 
 
@@ -132,8 +130,9 @@ def test_a_client_that_leaves_frees_its_work(cluster):
 
 
 def test_a_stream_is_unchanged_when_its_replica_is_killed(cluster, model):
-    with (model / "config.json").open("a") as config:
-        config.write("\n")  # for the next test: the replacement will have another fingerprint
+    config = json.loads((model / "config.json").read_text())
+    config["rms_norm_eps"] *= 2  # for the next test: the replacement will have another fingerprint
+    (model / "config.json").write_text(json.dumps(config))
     replicas = cluster.replicas()
     events = []
     engines = {name: engine_of(replica) for name, replica in replicas.items()}

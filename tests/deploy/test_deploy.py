@@ -123,3 +123,8 @@ def test_the_health_check_fails_while_the_model_loads():
     with socket.socket() as bound:  # and not yet listening, like the server's
         bound.bind(("127.0.0.1", 0))
         assert health_check(bound.getsockname()[1]) == 1
+
+
+def test_the_image_finds_the_driver_where_gke_mounts_it():
+    environment = dict(pair.split("=") for pair in shlex.split(instruction("ENV")))
+    assert "/usr/local/nvidia/lib64" in environment["LD_LIBRARY_PATH"].split(":")

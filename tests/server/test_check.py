@@ -7,13 +7,10 @@ from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
-import typer
 from servers import Server
 from typer.testing import CliRunner
 
-from isotoken.engine.config import EngineConfig
 from isotoken.server.cli import app
-from isotoken.server.config import ServerConfig
 
 
 def check(*arguments):
@@ -50,7 +47,7 @@ def mock_server(reply):
             pass
 
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
-        threading.Thread(target=server.serve_forever).start()
+        threading.Thread(target=server.serve_forever, args=[0.01]).start()
         try:
             yield f"127.0.0.1:{server.server_port}"
         finally:
@@ -89,16 +86,7 @@ def test_a_check_that_cannot_be_made_is_neither_a_pass_nor_a_fail(reply, reason)
     assert "cannot reach" in check(url, *SMALL).stderr
 
 
-@pytest.mark.parametrize(
-    "how",
-    [{"args": ["serve", "--api-key", ""]}, {"args": ["serve"], "env": {"ISOTOKEN_API_KEY": ""}}],
-)
-def test_an_empty_key_is_refused_and_not_taken_for_none(how):
-    result = CliRunner().invoke(app, **how)
-    assert result.exit_code == 1 and "key is empty" in result.stderr
-
-
-def test_every_option_is_a_flag_and_an_environment_variable():
-    parameters = typer.main.get_command(app).commands["serve"].params
-    names = [*vars(ServerConfig()), *EngineConfig.model_fields]
-    assert {p.name: p.envvar for p in parameters} == {n: f"ISOTOKEN_{n.upper()}" for n in names}
+@pytest.mark.parametrize("variable", ["all_proxy", "SSL_CERT_FILE"])
+def test_a_variable_that_the_client_cannot_use_gets_one_line(variable):
+    result = CliRunner().invoke(app, ["check", "127.0.0.1:1"], env={variable: "no://such"})
+    assert result.exit_code == 2 and "cannot be used" in result.stderr

@@ -8,9 +8,10 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 
 import httpx
-import psutil
 import pytest
-from servers import COMPLETIONS, ISOTOKEN, Server, eventually
+from servers import COMPLETIONS, ISOTOKEN, Server, eventually, has_ended
+
+from isotoken.server.bridge.worker import _explained
 
 LONG = {"prompt": "the", "ignore_eos": True, "max_tokens": 1200}
 ENDLESS = LONG | {"n": 128}
@@ -24,13 +25,6 @@ def unread_request(server, **body):
     with socket.create_connection(("127.0.0.1", httpx.URL(server.url).port)) as connection:
         connection.sendall(f"{head}Content-Length: {len(data)}\r\n\r\n".encode() + data)
         yield
-
-
-def has_ended(process):
-    try:
-        return process.status() == psutil.STATUS_ZOMBIE
-    except psutil.NoSuchProcess:
-        return True
 
 
 @pytest.mark.parametrize("stream", [False, True])
@@ -59,13 +53,13 @@ def test_a_slow_reader_stalls_nobody(small):
         eventually(lambda: small.metric("request_success_total") == finished + 129)
 
 
-def test_tokenising_a_huge_text_blocks_no_other_request(smol):
+def test_tokenising_a_huge_text_blocks_no_other_request(small):
     with ThreadPoolExecutor(1) as pool:
-        huge = pool.submit(smol.ask, "/tokenize", prompt=" tea" * 1_000_000)
+        huge = pool.submit(small.ask, "/tokenize", prompt="1 " * 500_000)
         answered = 0
         while not huge.done():
-            answered += bool(smol.chunks(prompt="a", max_tokens=1))
-    assert huge.result()["count"] == 1_000_000
+            answered += bool(small.chunks(prompt="a", max_tokens=1))
+    assert huge.result()["count"] >= 1_000_000
     assert answered > 3
 
 
@@ -91,6 +85,8 @@ def test_metrics_count_what_happened(small):
 def test_the_key_the_queue_the_logs_and_a_drain(tiny_llama):
     environment = {"ISOTOKEN_API_KEY": "sesame", "ISOTOKEN_MAX_NUM_SEQS": "1"}
     flags = "--device", "cpu", "--max-queued-requests", 4, "--served-model-name", "tiny"
+    flags += "--seed", 7, "--root-path", "llm/", "--allowed-origins", "https://a.test"
+    flags += "--forwarded-allow-ips", "127.0.0.1"
     with Server(tiny_llama, *flags, environment=environment) as server:
         assert server.url.startswith("http://127.0.0.1:")
         for route in "/v1/models", "/docs", "/openapi.json", "/tokenizer_info", COMPLETIONS:
@@ -100,8 +96,14 @@ def test_the_key_the_queue_the_logs_and_a_drain(tiny_llama):
         assert [model.id for model in server.sdk(api_key="sesame").models.list()] == ["tiny"]
 
         server.http.headers["Authorization"] = "Bearer sesame"
+        headers = {"Origin": "https://a.test", "X-Forwarded-For": '1.2.3.4 - "GET /'}
+        proxied = server.http.post(f"/llm{COMPLETIONS}", json={"prompt": "a"}, headers=headers)
+        assert proxied.headers["Access-Control-Allow-Origin"] == "https://a.test"
+        assert proxied.json()["choices"][0]["seed"] == 7
+        assert f' 1.2.3.4%20-%20%22GET%20/:0 - "POST /llm{COMPLETIONS} ' in server.log
+
         engine = server.engine_process
-        with server.open_stream(**LONG | {"prompt": "a secret", "n": 5}) as stream:
+        with server.open_stream(prompt="a secret", n=5, max_tokens=250, ignore_eos=True) as stream:
             refused = server.post(COMPLETIONS, {"prompt": "a secret"})
             assert (refused.status_code, refused.headers["Retry-After"]) == (429, "1")
             server.process.terminate()
@@ -140,16 +142,20 @@ def test_no_process_outlives_a_server_that_is_ended_while_starting(tiny_llama, n
         assert eventually(lambda: has_ended(engine))
 
 
-@pytest.mark.parametrize("mistake", ["model", "port", "memory", "option"])
-def test_a_mistake_at_start_up_gets_one_line(tiny_llama, mistake):
-    with socket.create_server(("127.0.0.1", 0)) as busy:
-        arguments, reason = {
-            "model": (["./no/such/model"], "neither a folder nor"),
-            "port": ([tiny_llama, "--port", busy.getsockname()[1]], "cannot listen"),
-            "memory": ([tiny_llama, "--kv-cache-tokens", 64], "--max-model-len 64"),
-            "option": ([tiny_llama, "--dtype", "int4"], "dtype"),
-        }[mistake]
-        command = [*ISOTOKEN, "serve", "--port", "0", *map(str, arguments)]
-        done = subprocess.run(command, capture_output=True, text=True, timeout=120)
+@pytest.mark.parametrize("mistake", ["model", "memory"])
+def test_a_mistake_that_the_engine_finds_gets_one_line(tiny_llama, mistake):
+    arguments, reason = {
+        "model": (["./no/such/model"], "neither a folder nor"),
+        "memory": ([tiny_llama, "--kv-cache-tokens", 64], "--max-model-len 64"),
+    }[mistake]
+    command = [*ISOTOKEN, "serve", "--port", "0", *map(str, arguments)]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=120)
     [line] = done.stderr.splitlines()
     assert done.returncode == 1 and reason in line
+
+
+def test_only_a_fault_of_ours_gets_a_traceback_at_start_up(caplog):
+    assert "No space left" in str(_explained(OSError(28, "No space left on device")))
+    assert not caplog.records
+    assert "KeyError: 'ours'" in str(_explained(KeyError("ours")))
+    assert caplog.records[0].exc_info

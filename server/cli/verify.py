@@ -1,0 +1,69 @@
+"""`isotoken verify`."""
+
+import sys
+from typing import Annotated
+
+import typer
+
+from ...engine.config import EngineConfig
+from ...kernels.errors import StartupError
+from .flags import (
+    Device,
+    EnforceEager,
+    GpuMemoryUtilization,
+    KvCacheTokens,
+    MaxNumBatchedTokens,
+    MaxNumSeqs,
+    TensorParallelSize,
+    Threads,
+    fail,
+    flag,
+)
+
+_ENGINE = EngineConfig()
+
+
+def verify(
+    file: Annotated[str, typer.Argument(help="Written by serve --record; - is standard input.")],
+    sample: Annotated[
+        int | None, flag("VERIFY_SAMPLE", "Sample", "Check this many records, at random.", min=1)
+    ] = None,
+    seed: Annotated[
+        int | None, flag("VERIFY_SEED", "Sample", "Chooses them; a new one by default.", min=0)
+    ] = None,
+    model: Annotated[
+        str | None, flag("VERIFY_MODEL", "Model", "In place of each record's model and revision.")
+    ] = None,
+    revision: Annotated[
+        str | None, flag("VERIFY_REVISION", "Model", "In place of each record's revision.")
+    ] = None,
+    tokenizer: Annotated[
+        str | None, flag("VERIFY_TOKENIZER", "Model", "In place of each record's tokenizer.")
+    ] = None,
+    device: Device = _ENGINE.device,
+    max_num_seqs: MaxNumSeqs = _ENGINE.max_num_seqs,
+    max_num_batched_tokens: MaxNumBatchedTokens = None,
+    gpu_memory_utilization: GpuMemoryUtilization = _ENGINE.gpu_memory_utilization,
+    kv_cache_tokens: KvCacheTokens = None,
+    enforce_eager: EnforceEager = _ENGINE.enforce_eager,
+    threads: Threads = None,
+    tensor_parallel_size: TensorParallelSize = _ENGINE.tensor_parallel_size,
+) -> None:
+    """Recompute recorded replies.
+
+    Exits 0 if every one matches, and 1 if not.
+    """
+    given = {name: value for name, value in locals().items() if value is not None}
+    for name in "file", "sample", "seed":
+        given.pop(name, None)
+    if seed is not None and sample is None:
+        fail("--seed chooses a sample, so it needs --sample", status=2)
+    try:
+        EngineConfig.checked(**given)
+        with sys.stdin.buffer if file == "-" else open(file, "rb") as records:
+            from ..verify.run import verify
+
+            matched = verify(records, given, sample=sample, seed=seed)
+    except (StartupError, OSError) as error:
+        fail(str(error), status=1)
+    raise typer.Exit(0 if matched else 1)
