@@ -219,8 +219,7 @@ def test_the_routes_and_their_fields():
     paths = api.openapi()["paths"]
     assert all("get" in paths[path] for path in PAGES.split())
     for path, fields in BODIES.items():
-        body = paths[path]["post"]["requestBody"]["content"]["application/json"]["schema"]
-        schema = api.openapi()["components"]["schemas"][body["$ref"].rpartition("/")[2]]
+        schema = paths[path]["post"]["requestBody"]["content"]["application/json"]["schema"]
         assert set(fields.split()) <= schema["properties"].keys(), path
 
 
