@@ -50,7 +50,8 @@ class EngineConfig(BaseModel):
     tool_call_parser: str = "auto"
     reasoning_parser: str | None = None
     deterministic: bool = True
-    portable: bool = False
+    arithmetic: Literal["auto", "portable", "hopper"] = "auto"
+    portable: bool = False  # short for arithmetic="portable"
 
     max_num_seqs: Annotated[int, Field(ge=1, le=16384)] = 256
     max_num_batched_tokens: Annotated[int, Field(ge=1, le=131072)] | None = None
@@ -66,10 +67,19 @@ class EngineConfig(BaseModel):
     spec_model: NameOrFolder | None = None
     spec_tokens: Annotated[int, Field(ge=1, le=16)] | None = None
 
+    @property
+    def named_arithmetic(self) -> Literal["portable", "hopper"] | None:
+        """The one that was asked for, by either option."""
+        if self.arithmetic == "auto":
+            return "portable" if self.portable else None
+        return self.arithmetic
+
     @model_validator(mode="after")
     def _modes_agree(self) -> Self:
-        if self.portable and not self.deterministic:
-            raise ValueError("portable does not go with deterministic off")
+        if self.portable and self.named_arithmetic != "portable":
+            raise ValueError(f"portable does not go with arithmetic {self.arithmetic}")
+        if self.named_arithmetic and not self.deterministic:
+            raise ValueError(f"{self.named_arithmetic} does not go with deterministic off")
         if self.distributed_backend is not None and self.tensor_parallel_size == 1:
             raise ValueError("distributed_backend needs a tensor_parallel_size above 1")
         return self

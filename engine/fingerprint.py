@@ -31,7 +31,7 @@ class Provenance:
 
     fingerprint: str
     released_fingerprint: str | None  # the first release's, unless that could not run this
-    arithmetic: str  # its name
+    arithmetic: str  # its name, with any libraries that its bits depend on
     parts: dict[str, str]  # the digests that `fingerprint` is made from, by name
     mode: Mode
     commit: str | None  # of a model on the Hub

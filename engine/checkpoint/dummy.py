@@ -17,6 +17,7 @@ _DEVIATION = math.sqrt(4 * (65536**2 - 1) / 12)
 
 class DummyWeights:
     digest = "dummy: four uniforms from a hash of name and index, deviation 0.02"
+    count = 0
 
     def __init__(self, dtype: torch.dtype) -> None:
         self.dtype = dtype

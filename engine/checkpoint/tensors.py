@@ -7,7 +7,7 @@ import math
 import os
 import re
 import tempfile
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property
 from pathlib import Path
@@ -22,31 +22,47 @@ from .files import refuse_pointer
 _DTYPES = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32}
 # A vision tower, and the masks and frequencies that older versions of transformers saved.
 _SPARE = re.compile(r"vision_tower|multi_modal|inv_freq$|(attn|attention)\.(masked_)?bias$")
+# What torch.compile, DDP, FSDP, activation checkpointing, Lightning and PEFT put into names.
+_WRAPPERS = re.compile(
+    r"(?<![^.])(_orig_mod|module|_fsdp_wrapped_module|_checkpoint_wrapped_module|_forward_module"
+    r"|base_model\.model)\."
+)
 
 
 class Checkpoint:
-    def __init__(self, files: list[Path]) -> None:
+    def __init__(self, files: list[Path], resized: tuple[int, int] | None = None) -> None:
+        """`resized` is a vocabulary's stored size, and the size to cut it or pad it to."""
         self._files = files
+        self._resized = resized
         self._homes: dict[str, Path] = {}
+        self._spellings: dict[str, str] = {}  # stored names, by what they are without wrappers
         self._twins: dict[str, str] = {}  # tensors that the config ties, as `is_own` learns them
         self._read_names: set[str] = set()
         self.used: set[str] = set()
         for file in files:
             for name in _names(file):
-                home = self._homes.setdefault(name, file)
-                if home != file and _digest(home, name) != _digest(file, name):
-                    raise StartupError(f"{home} and {file.name} hold different values of {name}")
+                self._add(file, name)
+
+    def _add(self, file: Path, name: str) -> None:
+        home = self._homes.setdefault(name, file)
+        if home != file and _digest(home, name) != _digest(file, name):
+            raise StartupError(f"{home} and {file.name} hold different values of {name}")
+        other = self._spellings.setdefault(_WRAPPERS.sub("", name), name)
+        if other != name and _digest(self._homes[other], other) != _digest(file, name):
+            raise StartupError(f"{file.parent} holds different values as {other} and as {name}")
 
     @property
     def dtype(self) -> torch.dtype:
         """The type that most weights have."""
         counts = dict.fromkeys(_DTYPES, 0)
-        for file in self._files:
-            with safe_open(file, "pt") as opened:
-                for stored in map(opened.get_slice, opened.keys()):
-                    if stored.get_dtype() in counts:
-                        counts[stored.get_dtype()] += math.prod(stored.get_shape())
+        for _, kind, count in self._headers():
+            if kind in counts:
+                counts[kind] += count
         return _DTYPES[max(counts, key=counts.__getitem__)]
+
+    @property
+    def count(self) -> int:
+        return sum(count for name, _, count in self._headers() if not _SPARE.search(name))
 
     @property
     def digest(self) -> str:
@@ -71,17 +87,29 @@ class Checkpoint:
     def tensor(self, name: str, shape: tuple[int, ...], device: torch.device) -> Tensor:
         self.used.add(name)
         tensor = self._read(name)
+        if tensor.shape[1:] == shape[1:] and (*tensor.shape[:1], *shape[:1]) == self._resized:
+            padding = tensor.new_zeros(max(shape[0] - len(tensor), 0), *shape[1:])
+            return torch.cat([tensor, padding]) if len(padding) else tensor[: shape[0]]
         if tensor.shape != shape:
             raise StartupError(
                 f"{name} has shape {tuple(tensor.shape)}, but the config says {shape}"
             )
         return tensor
 
+    def _headers(self) -> Iterator[tuple[str, str, int]]:
+        """Each tensor's name, type and number of values."""
+        for file in self._files:
+            with safe_open(file, "pt") as opened:
+                for name in list(opened.keys()):
+                    stored = opened.get_slice(name)
+                    yield name, stored.get_dtype(), math.prod(stored.get_shape())
+
     def _find(self, name: str) -> str | None:
         """A model saved without its head lacks the first part, and one with images adds a part."""
         inner = name.partition(".")[2]
         spellings = name, inner, f"language_model.{name}", f"model.language_model.{inner}"
-        return next((spelling for spelling in spellings if spelling in self._homes), None)
+        found = (self._spellings.get(_WRAPPERS.sub("", spelling)) for spelling in spellings)
+        return next(filter(None, found), None)
 
     def _stored_name(self, name: str) -> str:
         if (stored := self._find(name) or self._find(self._twins.get(name, name))) is None:
@@ -122,18 +150,27 @@ def _digests(file: Path) -> dict[str, str]:
     status = file.stat()
     # Unlike the modification time, the change time cannot be set back.
     stamp = file.resolve(), status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
-    note = cache_folder() / "digests" / hashlib.sha256(repr(stamp).encode()).hexdigest()
+    key = hashlib.sha256(repr(stamp).encode()).hexdigest()
+    note = cache_folder() / "digests" / f"{key}.sealed"
     with contextlib.suppress(OSError, ValueError):
-        return dict(json.loads(note.read_bytes()))
+        seal, _, text = note.read_text().partition("\n")
+        if seal == _seal(key, text):
+            return dict(json.loads(text))
     names = _names(file)
     with ThreadPoolExecutor(min(8, os.cpu_count() or 1)) as pool:
         digests = dict(zip(names, pool.map(lambda name: _digest(file, name), names), strict=True))
     with contextlib.suppress(OSError):  # without a writable cache, every start hashes again
         note.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.NamedTemporaryFile("w", dir=note.parent, delete=False) as draft:
-            json.dump(digests, draft)
+            text = json.dumps(digests)
+            draft.write(f"{_seal(key, text)}\n{text}")
         os.replace(draft.name, note)
     return digests
+
+
+def _seal(key: str, text: str) -> str:
+    """A note that is damaged, or is another file's, would silently change the fingerprint."""
+    return hashlib.sha256(f"{key} {text}".encode()).hexdigest()
 
 
 def _digest(file: Path, name: str) -> str:

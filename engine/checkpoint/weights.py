@@ -13,6 +13,10 @@ class Weights(Protocol):
         """The type that they are stored in."""
 
     @property
+    def count(self) -> int:
+        """How many values the text model has stored."""
+
+    @property
     def digest(self) -> str:
         """Of all that is stored, names included, however it is split into files."""
 

@@ -1,4 +1,4 @@
-"""The decoder: one definition over `Ops`, for every family.
+"""The decoder: one definition over `Ops`, for every family. A layer is a mixer and a feed-forward.
 
 A position's result depends only on the tokens up to it, since every operation keeps rows apart.
 """
@@ -8,36 +8,42 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from ...kernels.ops import AttentionSpec, Batch, Cache, HeadNorms, Matrix, Norm, Ops
+from ...kernels.ops import Arithmetic, Batch, Cache, Matrix, Norm, Ops
+from .layers.attention import SelfAttention
+from .layers.mlp import Mlp
 from .shard import Shard
-from .spec import ModelSpec
+from .table import WeightTable
 
 
 @dataclass(frozen=True)
 class Layer:
-    attention_norm: Norm
-    qkv: Matrix
-    head_norms: HeadNorms | None
-    angles: Tensor | None
-    attention: AttentionSpec
-    attention_out: Matrix
-    after_attention: Norm | None
-    mlp_norm: Norm
-    mlp_in: Matrix
-    mlp_out: Matrix
-    after_mlp: Norm | None
+    """Each half reads the normed residual, and gives an update, which may be normed in turn."""
+
+    before_mixer: Norm
+    mixer: SelfAttention
+    after_mixer: Norm | None
+    before_feed_forward: Norm
+    feed_forward: Mlp
+    after_feed_forward: Norm | None
 
 
 @dataclass(frozen=True)
 class Decoder:
-    spec: ModelSpec
     ops: Ops
     shard: Shard
+    table: WeightTable
+    width: int
+    vocabulary: int
     embedding: Matrix
+    embedding_scale: float
     positions: Matrix | None
-    layers: list[Layer]
+    layers: Sequence[Layer]
     final_norm: Norm
     head: Matrix
+
+    @property
+    def arithmetic(self) -> Arithmetic:
+        return self.ops.arithmetic
 
     @property
     def depth(self) -> int:
@@ -45,51 +51,52 @@ class Decoder:
 
     @property
     def widths(self) -> tuple[int, int]:
-        return self.spec.width, self.layers[-1].attention_out.inputs
+        return self.width, self.layers[-1].mixer.mixed_width
 
     @property
     def matrices(self) -> list[Matrix]:
         return [
             matrix
             for layer in self.layers
-            for matrix in (layer.qkv, layer.attention_out, layer.mlp_in, layer.mlp_out)
+            for matrix in (*layer.mixer.matrices, *layer.feed_forward.matrices)
         ]
 
-    def trunk(self, tokens: Tensor, batch: Batch, caches: Sequence[Cache]) -> tuple[Tensor, Tensor]:
-        """Returns the residual, and the last attention's result.
+    def check(self, max_length: int, sizes: Sequence[int] | None, deterministic: bool) -> None:
+        """Nothing runs here but kernels, which have their own check."""
 
-        The rest of the last layer reaches no other position, so only rows that are read need it.
+    def can_be_captured(self, max_length: int, sizes: Sequence[int] | None) -> bool:
+        return True
+
+    def trunk(self, tokens: Tensor, batch: Batch, caches: Sequence[Cache]) -> tuple[Tensor, Tensor]:
+        """Returns the residual, and what the last layer has mixed.
+
+        The rest of that layer reaches no other position, so only rows that are read need it.
         """
-        ops = self.ops
-        spec = self.spec
-        update = None
-        residual = self._join(ops.embed(self.embedding, tokens, spec.embedding_scale), spec.width)
-        if self.positions is not None:
-            update = self._join(ops.embed(self.positions, batch.positions), spec.width)
-        for layer, cache in zip(self.layers, caches, strict=True):
-            qkv = ops.linear(ops.norm(residual, update, layer.attention_norm), layer.qkv)
-            ops.rope_and_cache(qkv, layer.angles, layer.head_norms, cache, batch)
-            attended = ops.attend(qkv, cache, batch, layer.attention)
-            attended = self._join(attended, layer.attention_out.inputs)
-            if layer is not self.layers[-1]:
-                update = self._rest_of(layer, residual, attended)
-        return residual, attended
+        residual = self._embed(self.embedding, tokens, self.embedding_scale)
+        update = None if self.positions is None else self._embed(self.positions, batch.positions)
+        for depth, (layer, cache) in enumerate(zip(self.layers, caches, strict=True), start=1):
+            mixed = layer.mixer.mix(
+                self.ops.norm(residual, update, layer.before_mixer), cache, batch
+            )
+            if depth < len(caches):
+                update = self._rest_of(layer, residual, mixed)
+        return residual, mixed
 
     def logits(self, hidden: Sequence[Tensor]) -> Tensor:
-        residual, attended = hidden
-        update = self._rest_of(self.layers[-1], residual, attended)
-        logits = self.ops.linear(self.ops.norm(residual, update, self.final_norm), self.head)
-        return self._join(logits, self.spec.vocabulary)
+        ops = self.ops
+        residual, mixed = hidden
+        update = self._rest_of(self.layers[-1], residual, mixed)
+        logits = ops.linear(ops.norm(residual, update, self.final_norm), self.head)
+        return self.shard.join(ops, logits, self.vocabulary)
 
-    def _rest_of(self, layer: Layer, residual: Tensor, attended: Tensor) -> Tensor:
-        """Add the attention's update to the residual, and return the MLP's."""
-        update = self._update(attended, layer.attention_out, layer.after_attention)
-        inner = self.ops.linear(self.ops.norm(residual, update, layer.mlp_norm), layer.mlp_in)
-        return self._update(self._join(inner, self.spec.mlp_width), layer.mlp_out, layer.after_mlp)
+    def _rest_of(self, layer: Layer, residual: Tensor, mixed: Tensor) -> Tensor:
+        """Add the mixer's update to the residual, and return the feed-forward's."""
+        update = self._normed(layer.mixer.project(mixed), layer.after_mixer)
+        x = self.ops.norm(residual, update, layer.before_feed_forward)
+        return self._normed(layer.feed_forward.forward(x), layer.after_feed_forward)
 
-    def _update(self, x: Tensor, weight: Matrix, norm: Norm | None) -> Tensor:
-        update = self._join(self.ops.linear(x, weight), self.spec.width)
+    def _normed(self, update: Tensor, norm: Norm | None) -> Tensor:
         return update if norm is None else self.ops.norm(update, None, norm)
 
-    def _join(self, share: Tensor, width: int) -> Tensor:
-        return self.shard.join(self.ops, share, width)
+    def _embed(self, table: Matrix, ids: Tensor, scale: float = 1.0) -> Tensor:
+        return self.shard.join(self.ops, self.ops.embed(table, ids, scale), self.width)

@@ -10,8 +10,11 @@ from typing import Any
 
 from ...kernels.ops import NO_WINDOW, Activation, AttentionSpec, Heads
 from ..checkpoint.config import check_heads, invalid, positive, unsupported
+from .layers.attention import AttentionNames, SelfAttentionSpec
+from .layers.mlp import MlpNames, MlpSpec
 from .layers.rope import Rope
-from .spec import LayerSpec, ModelSpec, Names
+from .loader import NormSpec
+from .spec import LayerSpec, ModelSpec, Names, NormNames
 
 _ACTIVATIONS: dict[str, Activation] = {
     "silu": "silu",
@@ -21,11 +24,12 @@ _ACTIVATIONS: dict[str, Activation] = {
     "gelu_fast": "gelu_tanh",
     "gelu_pytorch_tanh": "gelu_tanh",
 }
-_HEAD_NORMS = "self_attn.q_norm", "self_attn.k_norm"
+_WITH_HEAD_NORMS = AttentionNames(head_norms=("self_attn.q_norm", "self_attn.k_norm"))
 
 
 def _llama(config: Any) -> ModelSpec:
-    return replace(_base(config, windows=False), mlp_bias=config.mlp_bias, **_biases(config))
+    spec = _base(config, windows=False).with_mixers(**_biases(config))
+    return spec.with_feed_forwards(bias=bool(config.mlp_bias))
 
 
 def _mistral(config: Any) -> ModelSpec:
@@ -33,35 +37,35 @@ def _mistral(config: Any) -> ModelSpec:
 
 
 def _qwen2(config: Any) -> ModelSpec:
-    return replace(_base(config), qkv_bias=True)
+    return _base(config).with_mixers(qkv_bias=True)
 
 
 def _qwen3(config: Any) -> ModelSpec:
-    return replace(_base(config), names=Names(head_norms=_HEAD_NORMS), **_biases(config))
+    return _base(config).with_mixers(names=_WITH_HEAD_NORMS, **_biases(config))
 
 
 def _phi3(config: Any) -> ModelSpec:
     if getattr(config, "layer_types", None):  # transformers ignores them
         raise unsupported("layer_types in Phi-3")
-    names = Names(qkv=("self_attn.qkv_proj",), mlp_in=("mlp.gate_up_proj",))
-    return replace(_base(config, partial_rope=True), names=names)
+    spec = _base(config, partial_rope=True)
+    spec = spec.with_mixers(names=AttentionNames(qkv=("self_attn.qkv_proj",)))
+    return spec.with_feed_forwards(names=MlpNames(up=("mlp.gate_up_proj",)))
 
 
 def _gemma2(config: Any) -> ModelSpec:
     scale = 1 / math.sqrt(positive(config, "query_pre_attn_scalar"))
     spec = _base(config, activation=config.hidden_activation, scale=scale)
+    heads = replace(spec.heads, cap=_cap(config, "attn_logit_softcapping"))
+    spec = spec.with_mixers(heads=heads, **_biases(config)).with_norms(
+        after_mixer="post_attention_layernorm",
+        before_feed_forward="pre_feedforward_layernorm",
+        after_feed_forward="post_feedforward_layernorm",
+    )
     return replace(
         spec,
-        names=Names(
-            after_attention="post_attention_layernorm",
-            mlp_norm="pre_feedforward_layernorm",
-            after_mlp="post_feedforward_layernorm",
-        ),
-        heads=replace(spec.heads, cap=_cap(config, "attn_logit_softcapping")),
+        norms=replace(spec.norms, offset=1.0),
         logit_cap=_cap(config, "final_logit_softcapping"),
-        gain_offset=1.0,
         embedding_scale=math.sqrt(spec.width),
-        **_biases(config),
     )
 
 
@@ -69,7 +73,7 @@ def _gemma3(config: Any) -> ModelSpec:
     spec = _gemma2(config)
     if spec.heads.cap is not None:  # transformers ignores it, so there is no telling what is meant
         raise unsupported("attn_logit_softcapping in Gemma 3")
-    return replace(spec, names=replace(spec.names, head_norms=_HEAD_NORMS))
+    return spec.with_mixers(names=_WITH_HEAD_NORMS)
 
 
 def _gemma3_with_images(config: Any) -> ModelSpec:
@@ -83,34 +87,32 @@ def _gpt2(config: Any) -> ModelSpec:
     scale = 1 / math.sqrt(width / count) if config.scale_attn_weights else 1.0
     divisors = range(1, positive(config, "n_layer") + 1)
     scales = [scale / d if config.scale_attn_by_inverse_layer_idx else scale for d in divisors]
+    heads = check_heads(Heads(count, count, width // count))
+    names = AttentionNames(qkv=("attn.c_attn",), out="attn.c_proj")
+    mixers = [
+        SelfAttentionSpec(
+            heads, AttentionSpec(scale), rope=None, qkv_bias=True, out_bias=True, names=names
+        )
+        for scale in scales
+    ]
+    mlp = MlpSpec(
+        width=4 * width if config.n_inner is None else positive(config, "n_inner"),
+        activation=_activation(config.activation_function),
+        gated=False,
+        bias=True,
+        names=MlpNames(up=("mlp.c_fc",), down="mlp.c_proj"),
+    )
+    norms = NormNames(before_mixer="ln_1", before_feed_forward="ln_2")
     return ModelSpec(
-        layers=tuple(LayerSpec(AttentionSpec(scale), rope=None) for scale in scales),
+        layers=tuple(LayerSpec(mixer, mlp, norms) for mixer in mixers),
         width=width,
-        mlp_width=4 * width if config.n_inner is None else positive(config, "n_inner"),
-        heads=check_heads(Heads(count, count, width // count)),
         vocabulary=positive(config, "vocab_size"),
         max_positions=positive(config, "n_positions"),
         tied_embeddings=bool(config.tie_word_embeddings),
-        norm_eps=float(positive(config, "layer_norm_epsilon")),
-        activation=_activation(config.activation_function),
+        norms=NormSpec(float(positive(config, "layer_norm_epsilon")), centred=True),
         names=Names(
-            body="transformer",
-            embedding="wte",
-            positions="wpe",
-            final_norm="ln_f",
-            layers="h",
-            attention_norm="ln_1",
-            qkv=("attn.c_attn",),
-            attention_out="attn.c_proj",
-            mlp_norm="ln_2",
-            mlp_in=("mlp.c_fc",),
-            mlp_out="mlp.c_proj",
+            body="transformer", embedding="wte", positions="wpe", final_norm="ln_f", layers="h"
         ),
-        gated=False,
-        layer_norms=True,
-        qkv_bias=True,
-        attention_out_bias=True,
-        mlp_bias=True,
         transposed=True,
     )
 
@@ -144,6 +146,9 @@ def _base(
     head = positive(config, "head_dim") if has_own else width // query
     heads = check_heads(Heads(query, positive(config, "num_key_value_heads"), head))
     positions = positive(config, "max_position_embeddings")
+    mlp = MlpSpec(
+        positive(config, "intermediate_size"), _activation(activation or config.hidden_act)
+    )
     layers = []
     for kind in _layer_kinds(config, windows):
         window = positive(config, "sliding_window") if kind == "sliding_attention" else NO_WINDOW
@@ -151,19 +156,15 @@ def _base(
         rope = Rope.from_config(given, head, positions)
         if rope.width < head and not partial_rope:
             raise unsupported(f"partial_rotary_factor in the family {config.model_type}")
-        layers.append(
-            LayerSpec(AttentionSpec(scale or 1 / math.sqrt(head), min(window, NO_WINDOW)), rope)
-        )
+        scores = AttentionSpec(scale or 1 / math.sqrt(head), min(window, NO_WINDOW))
+        layers.append(LayerSpec(SelfAttentionSpec(heads, scores, rope), mlp))
     return ModelSpec(
         layers=tuple(layers),
         width=width,
-        mlp_width=positive(config, "intermediate_size"),
-        heads=heads,
         vocabulary=positive(config, "vocab_size"),
         max_positions=positions,
         tied_embeddings=bool(config.tie_word_embeddings),
-        norm_eps=float(positive(config, "rms_norm_eps")),
-        activation=_activation(activation or config.hidden_act),
+        norms=NormSpec(float(positive(config, "rms_norm_eps"))),
     )
 
 
@@ -178,8 +179,8 @@ def _layer_kinds(config: Any, windows: bool) -> list[str]:
     return [kind for _ in range(count)]
 
 
-def _biases(config: Any) -> dict[str, Any]:
-    return dict.fromkeys(["qkv_bias", "attention_out_bias"], config.attention_bias)
+def _biases(config: Any) -> dict[str, bool]:
+    return dict.fromkeys(["qkv_bias", "out_bias"], bool(config.attention_bias))
 
 
 def _cap(config: Any, name: str) -> float | None:

@@ -1,160 +1,107 @@
-"""Build a decoder from tensors with transformers' names, reading only a rank's share of each."""
+"""What each kind of layer loads itself with. Only a rank's share of a tensor is read."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+import itertools
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from functools import partial
 
 import torch
 from torch import Tensor
 
-from ...kernels.ops import PLAIN, Epilogue, HeadNorms, Matrix, Norm, Ops
-from ..checkpoint.weights import Weights
-from .decoder import Decoder, Layer
+from ...kernels.ops import PLAIN, Epilogue, Matrix, Norm
+from .layers.rope import Rope
 from .shard import Shard, Share
-from .spec import LayerSpec, ModelSpec
+from .table import Source, WeightTable
 
-_HEAD = "lm_head.weight"
+
+@dataclass(frozen=True)
+class NormSpec:
+    eps: float
+    centred: bool = False  # a LayerNorm, which has a bias, rather than an RMS norm
+    offset: float = 0.0  # added to the stored gain
 
 
 @dataclass(frozen=True)
 class Loader:
-    spec: ModelSpec
-    ops: Ops
-    weights: Weights
-    dtype: torch.dtype
+    table: WeightTable
     shard: Shard
+    max_length: int
+    width: int  # of the residual
+    norms: NormSpec
+    transposed: bool  # a layer's weights are stored as [inputs, outputs]
+    _angles: dict[tuple[Rope, int], Tensor] = field(default_factory=dict)
 
-    def decoder(self, max_length: int, layer_done: Callable[[], None]) -> Decoder:
-        spec = self.spec
-        names = self.spec.names
-        device = self.ops.device
-        embedding, head = self._embedding_and_head()
-        positions = None
-        if names.positions:
-            positions = self._table(f"{names.body}.{names.positions}.weight", spec.max_positions)
-        angles = {
-            rope: torch.from_numpy(rope.table(spec.heads.width, max_length)).to(device)
-            for rope in {layer.rope for layer in spec.layers if layer.rope}
-        }
-        layers = []
-        for index, layer in enumerate(spec.layers):
-            layers.append(
-                self._layer(
-                    f"{names.body}.{names.layers}.{index}",
-                    layer,
-                    angles[layer.rope] if layer.rope else None,
-                )
-            )
-            layer_done()
-        norm = self._norm(f"{names.body}.{names.final_norm}", spec.width)
-        return Decoder(spec, self.ops, self.shard, embedding, positions, layers, norm, head)
+    def product(
+        self,
+        modules: Sequence[str],
+        inputs: int,
+        shares: Sequence[Share],
+        bias: bool,
+        epilogue: Epilogue = PLAIN,
+    ) -> Matrix:
+        """One matrix for the `shares` of several products, stored apart or fused in one module."""
+        totals = [share.total for share in shares]
+        if len(modules) == len(shares):
+            places = [(module, total, 0) for module, total in zip(modules, totals, strict=True)]
+        else:
+            starts = itertools.accumulate(totals[:-1], initial=0)
+            places = [(modules[0], sum(totals), start) for start in starts]
+        weights = []
+        biases = []
+        for (module, outputs, start), share in zip(places, shares, strict=True):
+            take = partial(_take, self.table.ops.device, self.table.dtype, share, start)
+            if self.transposed:
+                weight = Source(f"{module}.weight", (inputs, outputs), partial(take, dim=1))
+            else:
+                weight = Source(f"{module}.weight", (outputs, inputs), take)
+            weights.append(weight)
+            biases.append(Source(f"{module}.bias", (outputs,), take))
+        return self.table.matrix(weights, biases if bias else (), epilogue)
 
-    def _embedding_and_head(self) -> tuple[Matrix, Matrix]:
-        spec = self.spec
-        epilogue = Epilogue(cap=self.spec.logit_cap)
-        name = f"{spec.names.body}.{spec.names.embedding}.weight"
-        tied = spec.tied_embeddings and not self.weights.is_own(_HEAD, tied_to=name)
-        stored = self._stored(name if tied else _HEAD, spec.vocabulary, spec.width)
-        head = self.ops.pack(
-            self._take(stored, self.shard.columns(spec.vocabulary)), None, epilogue
-        )
-        del stored  # its pages count as ours for as long as it is mapped
-        return head if tied and self.shard.ranks == 1 else self._table(name, spec.vocabulary), head
-
-    def _table(self, name: str, count: int) -> Matrix:
-        stored = self._stored(name, count, self.spec.width)
-        return self.ops.pack(self._take(stored.T, self.shard.columns(self.spec.width)).T)
-
-    def _layer(self, at: str, layer: LayerSpec, angles: Tensor | None) -> Layer:
-        def norm(name: str | None) -> Norm | None:
-            return self._norm(f"{at}.{name}", spec.width) if name else None
-
-        spec = self.spec
-        names = self.spec.names
-        heads = self.spec.heads
-        head_norms = None
-        if names.head_norms:
-            query, key = (self._norm(f"{at}.{name}", heads.width) for name in names.head_norms)
-            head_norms = HeadNorms(query.gain, key.gain, spec.norm_eps)
-        out = self.shard.columns(spec.width)
-        inner = self.shard.columns(spec.mlp_width)
-        attention_out = self._parts(
-            at, [names.attention_out], heads.query * heads.width, [out], spec.attention_out_bias
-        )
-        mlp_in = self._parts(
-            at, names.mlp_in, spec.width, [inner] * (1 + spec.gated), spec.mlp_bias
-        )
-        mlp_out = self._parts(at, [names.mlp_out], spec.mlp_width, [out], spec.mlp_bias)
-        return Layer(
-            attention_norm=self._norm(f"{at}.{names.attention_norm}", spec.width),
-            qkv=self._qkv(at, layer),
-            head_norms=head_norms,
-            angles=angles,
-            attention=layer.attention,
-            attention_out=self._stack(attention_out),
-            after_attention=norm(names.after_attention),
-            mlp_norm=self._norm(f"{at}.{names.mlp_norm}", spec.width),
-            mlp_in=self._stack(mlp_in, Epilogue(spec.activation, spec.gated)),
-            mlp_out=self._stack(mlp_out),
-            after_mlp=norm(names.after_mlp),
+    def head(self, module: str, count: int, epilogue: Epilogue) -> Matrix:
+        """Ranks share its rows, which are never stored transposed."""
+        take = partial(_take, self.table.ops.device, self.table.dtype, self.shard.columns(count), 0)
+        return self.table.matrix(
+            [Source(f"{module}.weight", (count, self.width), take)], (), epilogue
         )
 
-    def _qkv(self, at: str, layer: LayerSpec) -> Matrix:
-        spec = self.spec
-        heads = self.spec.heads
-        shares = [
-            self.shard.head_columns(n, heads.width) for n in (heads.query, heads.kv, heads.kv)
-        ]
-        parts = self._parts(at, spec.names.qkv, spec.width, shares, spec.qkv_bias)
-        if layer.rope and layer.rope.width < heads.width:
-            order = layer.rope.pairing(heads.width)
-            for kind in parts:
-                kind[:2] = (
-                    x.unflatten(0, (-1, heads.width))[:, order].flatten(0, 1) for x in kind[:2]
-                )
-        return self._stack(parts)
+    def embedding(self, module: str, count: int) -> Matrix:
+        """Ranks share its columns."""
+        share = self.shard.columns(self.width)
+        take = partial(_take, self.table.ops.device, self.table.dtype, share, 0, dim=1)
+        source = Source(f"{module}.weight", (count, self.width), lambda stored: take(stored).T)
+        return self.table.matrix([source])
 
-    def _parts(
-        self, at: str, names: Sequence[str], inputs: int, shares: list[Share], bias: bool
-    ) -> list[list[Tensor]]:
-        """The weights, and then any biases, of products that are stored apart or fused."""
+    def norm(self, module: str, width: int) -> Norm:
+        def vector(name: str, offset: float) -> Tensor:
+            shifted = partial(_shifted, self.table.dtype, offset)
+            return self.table.vector(Source(f"{module}.{name}", (width,), shifted))
 
-        def weight(name: str, outputs: int) -> Tensor:
-            if self.spec.transposed:
-                return self._stored(f"{at}.{name}.weight", inputs, outputs).T
-            return self._stored(f"{at}.{name}.weight", outputs, inputs)
+        spec = self.norms
+        gain = vector("weight", spec.offset)
+        return Norm(gain, spec.eps, vector("bias", 0) if spec.centred else None, spec.centred)
 
-        def offset(name: str, outputs: int) -> Tensor:
-            return self._stored(f"{at}.{name}.bias", outputs)
+    def angles(self, rope: Rope, head_width: int) -> Tensor:
+        """Layers with the same RoPE share one table."""
+        if (rope, head_width) not in self._angles:
+            table = torch.from_numpy(rope.table(head_width, self.max_length))
+            self._angles[rope, head_width] = table.to(self.table.ops.device)
+        return self._angles[rope, head_width]
 
-        def parts(read: Callable[[str, int], Tensor]) -> list[Tensor]:
-            totals = [share.total for share in shares]
-            fused = len(names) < len(shares)
-            whole = read(names[0], sum(totals)).split(totals) if fused else map(read, names, totals)
-            return list(map(self._take, whole, shares))
 
-        return [parts(weight), parts(offset)] if bias else [parts(weight)]
+def _take(
+    device: torch.device, dtype: torch.dtype, share: Share, start: int, stored: Tensor, dim: int = 0
+) -> Tensor:
+    """A share of the product that begins at `start` along `dim`, as rows."""
+    whole = stored.movedim(dim, 0)[start : start + share.total]
+    part = whole[share.start : share.start + share.count].to(device, dtype)
+    if len(part) < share.count:
+        part = torch.cat([part, part.new_zeros(share.count - len(part), *part.shape[1:])])
+    if share.order is not None:
+        part = part.unflatten(0, (-1, len(share.order)))[:, list(share.order)].flatten(0, 1)
+    return part
 
-    def _stack(self, parts: list[list[Tensor]], epilogue: Epilogue = PLAIN) -> Matrix:
-        """So that they take one product."""
-        weight, *bias = (torch.cat(kind) if len(kind) > 1 else kind[0] for kind in parts)
-        return self.ops.pack(weight, bias[0] if bias else None, epilogue)
 
-    def _norm(self, name: str, width: int) -> Norm:
-        spec = self.spec
-        pack = self.ops.pack_vector
-        gain = self._stored(f"{name}.weight", width).to(self.dtype)
-        if spec.gain_offset:  # in fp32, since 16 bits would round the stored gain away
-            gain = gain.float() + spec.gain_offset
-        bias = (
-            pack(self._stored(f"{name}.bias", width).to(self.dtype)) if spec.layer_norms else None
-        )
-        return Norm(pack(gain), spec.norm_eps, bias, centred=spec.layer_norms)
-
-    def _take(self, whole: Tensor, share: Share) -> Tensor:
-        part = whole[share.start : share.start + share.count].to(self.ops.device, self.dtype)
-        if len(part) < share.count:
-            part = torch.cat([part, part.new_zeros(share.count - len(part), *part.shape[1:])])
-        return part
-
-    def _stored(self, name: str, *shape: int) -> Tensor:
-        return self.weights.tensor(name, shape, self.ops.device)
+def _shifted(dtype: torch.dtype, offset: float, stored: Tensor) -> Tensor:
+    """An offset is added in fp32, since 16 bits would round the stored gain away."""
+    return stored.to(dtype).float() + offset if offset else stored.to(dtype)

@@ -3,7 +3,7 @@
 Shares are joined by all-gather. No sum crosses ranks, so the bits are those of one rank.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 from torch import Tensor
@@ -18,6 +18,7 @@ class Share:
     total: int
     start: int
     count: int
+    order: Sequence[int] | None = None  # of the columns within each head, if not as stored
 
 
 @dataclass(frozen=True)

@@ -1,74 +1,135 @@
-"""What a family's description tells the decoder. The defaults are Llama's."""
+"""What a family's description says, and the decoder that it loads. The defaults are Llama's."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Any, Self
 
-from ...kernels.ops import Activation, AttentionSpec, Heads
-from .layers.rope import Rope
+from ...kernels.ops import Epilogue, Heads, Matrix, Norm
+from ..progress import progress
+from .decoder import Decoder, Layer
+from .layers.attention import SelfAttentionSpec
+from .layers.mlp import MlpSpec
+from .loader import Loader, NormSpec
+from .shard import Shard, check_ranks
+from .table import WeightTable
+
+_HEAD = "lm_head"
 
 
 @dataclass(frozen=True)
 class Names:
-    """Of a checkpoint's modules. Those from `attention_norm` on are inside a layer."""
+    """Of a checkpoint's modules. All but the body are inside the body."""
 
     body: str = "model"
     embedding: str = "embed_tokens"
     positions: str | None = None  # a learned embedding of each position
     final_norm: str = "norm"
     layers: str = "layers"
-    attention_norm: str = "input_layernorm"
-    qkv: tuple[str, ...] = ("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj")  # or fused
-    head_norms: tuple[str, str] | None = None  # of each query and key head, before RoPE
-    attention_out: str = "self_attn.o_proj"
-    after_attention: str | None = None  # a norm of its result, before the residual takes it
-    mlp_norm: str = "post_attention_layernorm"
-    mlp_in: tuple[str, ...] = ("mlp.gate_proj", "mlp.up_proj")  # or fused
-    mlp_out: str = "mlp.down_proj"
-    after_mlp: str | None = None
+
+
+@dataclass(frozen=True)
+class NormNames:
+    """Inside a layer. A norm after a half is of its update, before the residual takes it."""
+
+    before_mixer: str = "input_layernorm"
+    after_mixer: str | None = None
+    before_feed_forward: str = "post_attention_layernorm"
+    after_feed_forward: str | None = None
 
 
 @dataclass(frozen=True)
 class LayerSpec:
-    attention: AttentionSpec
-    rope: Rope | None
+    mixer: SelfAttentionSpec
+    feed_forward: MlpSpec
+    norms: NormNames = NormNames()
+
+    def describe(self) -> dict[str, object]:
+        """For the fingerprint, so the keys are fixed."""
+        return {
+            "mixer": self.mixer.describe(),
+            "feed_forward": self.feed_forward.describe(),
+            "norms": {
+                "before_mixer": self.norms.before_mixer,
+                "after_mixer": self.norms.after_mixer,
+                "before_feed_forward": self.norms.before_feed_forward,
+                "after_feed_forward": self.norms.after_feed_forward,
+            },
+        }
+
+    def load(self, loader: Loader, at: str) -> Layer:
+        def norm(name: str) -> Norm:
+            return loader.norm(f"{at}.{name}", loader.width)
+
+        names = self.norms
+        return Layer(
+            before_mixer=norm(names.before_mixer),
+            mixer=self.mixer.load(loader, at),
+            after_mixer=norm(names.after_mixer) if names.after_mixer else None,
+            before_feed_forward=norm(names.before_feed_forward),
+            feed_forward=self.feed_forward.load(loader, at),
+            after_feed_forward=norm(names.after_feed_forward) if names.after_feed_forward else None,
+        )
 
 
 @dataclass(frozen=True)
 class ModelSpec:
     layers: tuple[LayerSpec, ...]
     width: int
-    mlp_width: int
-    heads: Heads
     vocabulary: int
     max_positions: int
     tied_embeddings: bool
-    norm_eps: float
-    activation: Activation
+    norms: NormSpec
     names: Names = Names()
-    gated: bool = True
-    layer_norms: bool = False  # centred and with a bias, rather than RMS norms
-    gain_offset: float = 0.0  # added to each norm's stored gain
-    qkv_bias: bool = False
-    attention_out_bias: bool = False
-    mlp_bias: bool = False
     transposed: bool = False  # a layer's weights are stored as [inputs, outputs]
     embedding_scale: float = 1.0
     logit_cap: float | None = None
 
     @property
+    def heads(self) -> Heads:
+        """A backend and its cache are made for one shape of attention."""
+        [heads] = {layer.mixer.heads for layer in self.layers}
+        return heads
+
+    @property
     def longest(self) -> int:
-        """The most that `max_model_len` may be. Some RoPE scalings reach past `max_positions`."""
-        reaches = [layer.rope.reach if layer.rope else 0 for layer in self.layers]
+        reaches = [layer.mixer.rope.reach if layer.mixer.rope else 0 for layer in self.layers]
         return max(self.max_positions, min(reaches))
 
+    @property
+    def is_endless(self) -> bool:
+        return self.names.positions is None
+
+    @property
+    def longrope_border(self) -> float | None:
+        rope = self.layers[0].mixer.rope
+        return rope.trained if rope and rope.kind == "longrope" else None
+
+    def with_mixers(self, **changes: Any) -> Self:
+        layers = (replace(each, mixer=replace(each.mixer, **changes)) for each in self.layers)
+        return replace(self, layers=tuple(layers))
+
+    def with_feed_forwards(self, **changes: Any) -> Self:
+        layers = (
+            replace(each, feed_forward=replace(each.feed_forward, **changes))
+            for each in self.layers
+        )
+        return replace(self, layers=tuple(layers))
+
+    def with_norms(self, **changes: Any) -> Self:
+        layers = (replace(each, norms=replace(each.norms, **changes)) for each in self.layers)
+        return replace(self, layers=tuple(layers))
+
+    def check_options(self, arithmetic: str | None, ranks: int) -> None:
+        check_ranks(self.heads, ranks)
+
     def describe(self) -> dict[str, object]:
-        """For the fingerprint, so the keys are fixed."""
         names = self.names
+        norms = self.norms
         return {
-            "layers": list(map(self._describe_layer, self.layers)),
+            "layers": [layer.describe() for layer in self.layers],
             "width": self.width,
             "vocabulary": self.vocabulary,
             "tied_embeddings": self.tied_embeddings,
-            "norm": {"eps": self.norm_eps, "centred": self.layer_norms, "offset": self.gain_offset},
+            "norm": {"eps": norms.eps, "centred": norms.centred, "offset": norms.offset},
             "transposed": self.transposed,
             "embedding_scale": self.embedding_scale,
             "logit_cap": self.logit_cap,
@@ -81,31 +142,44 @@ class ModelSpec:
             },
         }
 
-    def _describe_layer(self, layer: LayerSpec) -> dict[str, object]:
+    def load(self, table: WeightTable, shard: Shard, max_length: int) -> Decoder:
         names = self.names
-        mixer = {
-            "kind": "attention",
-            "heads": [self.heads.query, self.heads.kv, self.heads.width],
-            "cap": self.heads.cap,
-            "scale": layer.attention.scale,
-            "window": layer.attention.window,
-            "rope": layer.rope.describe() if layer.rope else None,
-            "qkv_bias": self.qkv_bias,
-            "out_bias": self.attention_out_bias,
-            "names": {"qkv": names.qkv, "head_norms": names.head_norms, "out": names.attention_out},
-        }
-        feed_forward = {
-            "kind": "mlp",
-            "width": self.mlp_width,
-            "activation": self.activation,
-            "gated": self.gated,
-            "bias": self.mlp_bias,
-            "names": {"up": names.mlp_in, "down": names.mlp_out},
-        }
-        norms = {
-            "before_mixer": names.attention_norm,
-            "after_mixer": names.after_attention,
-            "before_feed_forward": names.mlp_norm,
-            "after_feed_forward": names.after_mlp,
-        }
-        return {"mixer": mixer, "feed_forward": feed_forward, "norms": norms}
+        loader = self.loader(table, shard, max_length)
+        embedding, head = self._load_embedding_and_head(loader)
+        positions = None
+        if names.positions:
+            positions = loader.embedding(f"{names.body}.{names.positions}", self.max_positions)
+        layers = []
+        with progress("Loading weights", len(self.layers), shard.rank == 0) as done:
+            for index in range(len(self.layers)):
+                layers.append(self.load_layer(loader, index))
+                done()
+        return Decoder(
+            ops=table.ops,
+            shard=shard,
+            table=table,
+            width=self.width,
+            vocabulary=self.vocabulary,
+            embedding=embedding,
+            embedding_scale=self.embedding_scale,
+            positions=positions,
+            layers=layers,
+            final_norm=loader.norm(f"{names.body}.{names.final_norm}", self.width),
+            head=head,
+        )
+
+    def loader(self, table: WeightTable, shard: Shard, max_length: int) -> Loader:
+        return Loader(table, shard, max_length, self.width, self.norms, self.transposed)
+
+    def load_layer(self, loader: Loader, index: int) -> Layer:
+        return self.layers[index].load(loader, f"{self.names.body}.{self.names.layers}.{index}")
+
+    def _load_embedding_and_head(self, loader: Loader) -> tuple[Matrix, Matrix]:
+        module = f"{self.names.body}.{self.names.embedding}"
+        tied = self.tied_embeddings and not loader.table.weights.is_own(
+            f"{_HEAD}.weight", tied_to=f"{module}.weight"
+        )
+        head = loader.head(module if tied else _HEAD, self.vocabulary, Epilogue(cap=self.logit_cap))
+        if tied and loader.shard.ranks == 1:
+            return head, head
+        return loader.embedding(module, self.vocabulary), head

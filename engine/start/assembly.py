@@ -1,46 +1,43 @@
-"""From options to one rank's runners. The constructor refuses all that it can without a weight."""
+"""Start-up's steps on each rank, once connected: open, load, identify, check, allocate, capture."""
 
 import hashlib
 import logging
-from collections.abc import Callable
-from dataclasses import dataclass, replace
-from itertools import compress
+import subprocess
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
 
 import torch
 
-from ...kernels.ops import Mode, StartupError, open_ops
+from ...kernels.ops import Ops, StartupError, Wanted, open_ops
 from ..checkpoint.config import one_line
-from ..checkpoint.weights import Weights
-from ..config import EngineConfig
-from ..fingerprint import Provenance, fingerprint
-from ..model.loader import Loader
+from ..fingerprint import Provenance
 from ..model.model import Model
-from ..model.shard import Shard, check_ranks
-from ..model.spec import ModelSpec
-from ..model.via_transformers.check import Trial
-from ..model.via_transformers.model import TransformersModel
-from ..model.via_transformers.outline import refusing
-from ..model.via_transformers.survey import TransformersSpec
+from ..model.shard import Shard
+from ..model.table import WeightTable
 from ..progress import progress
-from ..ranks.group import Group, Place
-from ..run.runner import Capacity, Runner, matrix_uses
+from ..ranks.group import Group
+from ..ranks.leader import Leader
+from ..run.runner import Runner, matrix_uses
 from ..schedule.padding import Ladder
-from ..text.template import ChatTemplate
 from . import memory, selftest
-from .devices import device_of, threads_of
+from .launch import Ranks
 from .provenance import provenance_of
-from .stored import DTYPES, StoredModel
+from .resolve import Loadable, Resolved
 
 _log = logging.getLogger(__name__)
 
-_STEP_TOKENS = {"cuda": 8192, "cpu": 512}
+# Options in which ranks may differ. What the names among them lead to is in the fingerprint.
+_OWN = {"model", "revision", "tokenizer", "chat_template", "spec_model", "device", "threads"}
 
 
 @dataclass(frozen=True)
-class _Source:
-    spec: ModelSpec | TransformersSpec
-    weights: Weights
-    dtype: torch.dtype
+class Checked:
+    """A model whose kernels are chosen."""
+
+    model: Model
+    ladder: Ladder | None  # how its steps are padded, if they are
+    uses_graphs: bool
 
 
 @dataclass(frozen=True)
@@ -50,152 +47,142 @@ class Assembled:
     provenance: Provenance
 
 
-class Assembly:
-    def __init__(self, config: EngineConfig, place: Place) -> None:
-        self._config = config
-        self._place = place
-        self.device = device_of(config, place)
-        self.uses_nccl = self.device.type == "cuda" and config.distributed_backend != "gloo"
-        self.served = served = StoredModel.open(config.model, config.revision, config.tokenizer)
-        _check_route(config, served.spec)
-        tokens = config.max_num_batched_tokens or _STEP_TOKENS[self.device.type]
-        self.capacity = Capacity(
-            config.max_num_seqs, tokens, served.max_length(config.max_model_len)
+def assemble(resolved: Resolved, ranks: Ranks | None) -> Assembled:
+    with _naming_the_cause(resolved):
+        return _assemble(resolved, ranks)
+
+
+def _assemble(resolved: Resolved, ranks: Ranks | None) -> Assembled:
+    group = ranks.group if ranks else None
+    place = resolved.place
+    shard = Shard(place.rank, place.ranks, group.gather) if group else Shard()
+    ops = open_backend(resolved, resolved.served, shard, resolved.wanted)
+    selftest.run(resolved.device, resolved.threads, ops.arithmetic, resolved.served.dtype)
+    served = load(resolved, resolved.served, ops, shard)
+    draft = _load_draft(resolved, resolved.draft) if resolved.draft else None
+    provenance = identify(resolved, served, group)
+    checked = [check(resolved, served, resolved.config.deterministic)]
+    if draft is not None:
+        checked.append(check(resolved, draft, deterministic=False))  # its bits reach no reply
+    runners = [_runner(resolved, each, ranks if each.model is served else None) for each in checked]
+    blocks = allocate(resolved, runners, group)
+    for each, runner in zip(checked, runners, strict=True):
+        if each.uses_graphs:
+            capture(resolved, runner)
+    if group:
+        group.everyone(0)  # start-up is over only when it is for all
+    return Assembled(runners, blocks, provenance)
+
+
+def open_backend(resolved: Resolved, source: Loadable, shard: Shard, wanted: Wanted) -> Ops:
+    heads = shard.heads(source.stored.spec.heads)
+    held_as = torch.float32 if wanted == "unchecked" else source.dtype
+    size = source.weights.count * held_as.itemsize // shard.ranks
+    on_disk = resolved.device.type == "cpu" and memory.is_short(size, resolved.place.local_ranks)
+    if on_disk and shard.rank == 0:
+        _log.warning(
+            "Memory is short for %.1f GiB of weights, so they are read from disk as they are used",
+            size / 2**30,
         )
-        memory.check_requested(config, self.capacity.length)
-        self.template = ChatTemplate.load(
-            served.tokenizer, config.chat_template, config.tool_call_parser, config.reasoning_parser
+    ops = open_ops(resolved.device, source.dtype, heads, wanted, resolved.threads, on_disk)
+    ops.activate()
+    return ops
+
+
+def load(resolved: Resolved, source: Loadable, ops: Ops, shard: Shard) -> Model:
+    table = WeightTable(ops, source.weights, source.dtype)
+    model = source.stored.spec.load(table, shard, resolved.capacity.length)
+    if shard.rank == 0 and (unused := source.weights.unused):
+        _log.warning(
+            "The config leaves %d stored tensors unused: %s", len(unused), one_line(unused)
         )
-        self.vocabulary = served.vocabulary()
-        # A draft is small and changes no reply, so rank 0 runs the whole of it.
-        has_draft = config.spec_model is not None and place.rank == 0
-        drafts = [served.draft(str(config.spec_model), self.capacity.length)] if has_draft else []
-        self._sources = list(map(self._source, [served, *drafts]))
-        self.dtype = self._sources[0].dtype
-        unasked = config.dtype == "auto" and not config.portable
-        if unasked and self.device.type == "cuda" and self.dtype == torch.float32:
-            _log.warning("fp32 weights use no tensor cores; --dtype bfloat16 is many times faster")
+    return model
 
-    def assemble(self, group: Group | None, first: Callable[..., Runner] = Runner) -> Assembled:
-        """Load the models, check their kernels, allocate their caches and capture their graphs.
 
-        `first` makes the served model's runner.
-        """
-        config = self._config
-        place = self._place
-        shard = Shard(place.rank, place.ranks, group.gather) if group else Shard()
-        served, *drafts = self._sources
-        models = [self._load(served, shard), *(self._load(draft, Shard()) for draft in drafts)]
-        provenance = provenance_of(
-            models[0],
-            self.served,
-            served.weights,
-            self.template,
-            served.dtype,
-            self.capacity.length,
-            _mode(config),
-            config,
-        )
-        provenance = replace(provenance, fingerprint=fingerprint(parts=provenance.parts))
-        if provenance.mode == "portable":
-            selftest.run(self.device, threads_of(config, place))
-        if group:
-            self._check_agreement(group, provenance.fingerprint)
-        ladders, graphs = zip(*map(self._check, models), strict=True)
-        runners = [
-            new(model, self.vocabulary, self.capacity, ladder)
-            for new, model, ladder in zip([first, Runner], models, ladders, strict=False)
-        ]
-        blocks = self._allocate(runners, group)
-        for runner in compress(runners, graphs):
-            calls = runner.graph_calls()
-            with progress("Capturing CUDA graphs", len(calls), place.rank == 0) as done:
-                runner.graphs.capture(calls, done)
-        if group:
-            group.everyone(0)  # start-up is over only when it is for all
-        return Assembled(runners, blocks, provenance)
-
-    def _allocate(self, runners: list[Runner], group: Group | None) -> int:
-        """Every cache, on every rank, gets the same number of blocks."""
-        token_bytes = sum(each.model.ops.cache_bytes * each.model.depth for each in runners)
-        steps = [runner.warm_up for runner in runners]
-        sharers = self._place.local_ranks
-        length = self.capacity.length
-        blocks = memory.cache_blocks(self._config, self.device, length, token_bytes, steps, sharers)
-        blocks = min(group.everyone(blocks)) if group else blocks
-        for runner in runners:
-            runner.allocate(blocks)
-        return blocks
-
-    def _source(self, stored: StoredModel) -> _Source:
-        weights = stored.weights(dummy=self._config.load_format == "dummy")
-        name = self._config.dtype
-        return _Source(stored.spec, weights, weights.dtype if name == "auto" else DTYPES[name])
-
-    def _load(self, source: _Source, shard: Shard) -> Model:
-        config = self._config
-        spec = source.spec
-        length = self.capacity.length
-        threads = threads_of(config, self._place)
-        shown = self._place.rank == 0
-        ops = open_ops(self.device, source.dtype, shard.heads(spec.heads), _mode(config), threads)
-        ops.activate()
-        model: Model
-        if isinstance(spec, ModelSpec):
-            with progress("Loading weights", len(spec.layers), shown) as done:
-                model = Loader(spec, ops, source.weights, source.dtype, shard).decoder(length, done)
-        else:
-            with refusing(spec.config):
-                model = TransformersModel(spec, ops, source.weights, source.dtype)
-                with progress("Loading weights", len(model.modules)) as done:
-                    model.load(length, done)
-        if shown and (unused := source.weights.unused):
-            _log.warning(
-                "The config leaves %d stored tensors unused: %s", len(unused), one_line(unused)
-            )
-        return model
-
-    def _check(self, model: Model) -> tuple[Ladder | None, bool]:
-        """Choose and check its kernels. Returns how to pad steps, and whether to use graphs."""
-        config = self._config
-        ladder = None
-        graphs = self.device.type == "cuda" and not config.enforce_eager
-        if self.device.type == "cuda":
-            sizes = Ladder(self.capacity.tokens, tensor_cores=model.ops.dtype != torch.float32)
-            uses = matrix_uses(model, sizes)
-            with progress("Checking kernels", len(uses), self._place.rank == 0) as done:
-                model.ops.choose_kernels(uses, done)
-            ladder = sizes if config.deterministic or graphs else None
-        if isinstance(model, TransformersModel):
-            with refusing(model.spec.config):
-                trial = Trial(model, self.capacity.length, ladder.sizes if ladder else None)
-                trial.check(config.deterministic and model.spec is self.served.spec)
-            if graphs and not (graphs := trial.can_be_captured()):
-                _log.warning("This model's code waits for the GPU, so it runs without CUDA graphs")
-        return ladder, graphs
-
-    def _check_agreement(self, group: Group, identity: str) -> None:
-        """Ranks that torchrun started on other machines have files and flags of their own."""
-        own = {"model", "revision", "tokenizer", "chat_template", "spec_model", "device", "threads"}
-        settings = identity + self._config.model_dump_json(exclude=own)
+def identify(resolved: Resolved, served: Model, group: Group | None) -> Provenance:
+    """Find the fingerprint, and refuse a rank that would not give its bits."""
+    provenance = provenance_of(resolved, served)
+    if group:  # ranks that torchrun started on other machines have files and flags of their own
+        settings = provenance.fingerprint + resolved.config.model_dump_json(exclude=_OWN)
         marks = group.everyone(int.from_bytes(hashlib.sha256(settings.encode()).digest()[:7]))
         if odd := [rank for rank, mark in enumerate(marks) if mark != marks[0]]:
             raise StartupError(
                 f"rank {odd[0]} differs from rank 0 in its flags, model files, GPU or libraries"
             )
+    return provenance
 
 
-def _mode(config: EngineConfig) -> Mode:
-    if config.portable:
-        return "portable"
-    return "deterministic" if config.deterministic else "unchecked"
+def check(resolved: Resolved, model: Model, deterministic: bool) -> Checked:
+    """Choose and check its kernels, and whatever runs between them."""
+    config = resolved.config
+    capacity = resolved.capacity
+    ladder = None
+    graphs = resolved.device.type == "cuda" and not config.enforce_eager
+    if resolved.device.type == "cuda":
+        rungs = Ladder(capacity.tokens, tensor_cores=model.ops.dtype != torch.float32)
+        uses = matrix_uses(model, rungs)
+        with progress("Checking kernels", len(uses), resolved.place.rank == 0) as done:
+            model.ops.choose_kernels(uses, done)
+        ladder = rungs if config.deterministic or graphs else None
+    sizes = ladder.sizes if ladder else None
+    model.check(capacity.length, sizes, deterministic)
+    if graphs and not model.can_be_captured(capacity.length, sizes):
+        _log.warning("This model's code waits for the GPU, so it runs without CUDA graphs")
+        graphs = False
+    return Checked(model, ladder, graphs)
 
 
-def _check_route(config: EngineConfig, spec: ModelSpec | TransformersSpec) -> None:
-    if isinstance(spec, ModelSpec):
-        check_ranks(spec.heads, config.tensor_parallel_size)
-    elif config.portable or config.tensor_parallel_size > 1:
-        problem = "is never portable" if config.portable else "runs on one rank only"
+def allocate(resolved: Resolved, runners: Sequence[Runner], group: Group | None) -> int:
+    """Every cache, on every rank, gets the same number of blocks."""
+    blocks = memory.cache_blocks(
+        resolved.config,
+        resolved.device,
+        resolved.capacity.length,
+        token_bytes=sum(each.model.ops.cache_bytes * each.model.depth for each in runners),
+        largest_steps=[runner.warm_up for runner in runners],
+        local_ranks=resolved.place.local_ranks,
+    )
+    blocks = min(group.everyone(blocks)) if group else blocks
+    for runner in runners:
+        runner.allocate(blocks)
+    return blocks
+
+
+def capture(resolved: Resolved, runner: Runner) -> None:
+    calls = runner.graph_calls()
+    with progress("Capturing CUDA graphs", len(calls), resolved.place.rank == 0) as done:
+        runner.graphs.capture(calls, done)
+
+
+def _load_draft(resolved: Resolved, source: Loadable) -> Model:
+    """Its bits reach no reply, so it need not follow a GPU's, which is slow on the CPU."""
+    wanted = "deterministic" if resolved.wanted == "hopper" else resolved.wanted
+    return load(resolved, source, open_backend(resolved, source, Shard(), wanted), Shard())
+
+
+def _runner(resolved: Resolved, checked: Checked, ranks: Ranks | None) -> Runner:
+    arguments = checked.model, resolved.vocabulary, resolved.capacity, checked.ladder
+    if ranks is not None and resolved.place.rank == 0:
+        return Leader(ranks.group, ranks.closing, *arguments)
+    return Runner(*arguments)
+
+
+@contextmanager
+def _naming_the_cause(resolved: Resolved) -> Iterator[None]:
+    """What the machine lacks is said in one line. Triton compiles at any of the steps."""
+    try:
+        yield
+    except torch.OutOfMemoryError as error:
         raise StartupError(
-            f"{spec.config.model_type} takes the transformers route, which {problem}"
-        )
+            f"the GPU has too little free memory for {resolved.config.model} with these settings"
+        ) from error
+    except OSError as error:
+        on_gpu = resolved.device.type == "cuda"
+        advice = "; Triton needs a folder that it can write, which TRITON_CACHE_DIR names" * on_gpu
+        raise StartupError(f"cannot start: {one_line(error)}{advice}") from error
+    except (subprocess.CalledProcessError, RuntimeError) as error:
+        if isinstance(error, RuntimeError) and "C compiler" not in str(error):
+            raise
+        raise StartupError(
+            f"Triton needs a C compiler and Python's headers: {one_line(error)}"
+        ) from error

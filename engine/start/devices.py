@@ -1,20 +1,26 @@
 """Which device a rank runs on, and how the ranks reach one another."""
 
+import logging
+import warnings
+
 import torch
 
 from ...kernels.ops import StartupError
+from ..checkpoint.config import one_line
 from ..config import EngineConfig
 from ..ranks.group import Place
+
+_log = logging.getLogger(__name__)
 
 
 def device_of(config: EngineConfig, place: Place) -> torch.device:
     """A machine's ranks take GPUs in order, from the one that `device` names."""
     name = config.device
-    count = torch.cuda.device_count()
-    if name == "cpu" or (name == "auto" and not torch.cuda.is_available()):
+    if name == "cpu" or not _has_gpu(name):
         if config.distributed_backend == "nccl":
             raise StartupError("distributed_backend is nccl, which needs GPUs")
         return torch.device("cpu")
+    count = torch.cuda.device_count()
     first = int(name.partition(":")[2] or 0)
     if first >= count:
         raise StartupError(f"device is {name}, but torch sees {count} GPUs")
@@ -33,6 +39,26 @@ def device_of(config: EngineConfig, place: Place) -> torch.device:
     if torch.version.hip or torch.cuda.get_device_capability(index) < (8, 0):
         raise StartupError("the GPU must be NVIDIA's, Ampere or later; --device cpu works anywhere")
     return torch.device("cuda", index)
+
+
+def _has_gpu(name: str) -> bool:
+    """Where there is none, `auto` takes the CPU, and says why if torch was built for a GPU."""
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        if torch.cuda.is_available():
+            return True
+    built_for_one = torch.version.cuda is not None
+    if caught:  # as when the driver is too old
+        reason = one_line(str(caught[0].message).partition(" (Triggered internally")[0])
+    elif built_for_one:
+        reason = "it finds none, or no NVIDIA driver"
+    else:
+        reason = "it is a build without CUDA"
+    problem = f"torch {torch.__version__} can use no GPU: {reason}"
+    if name != "auto":
+        raise StartupError(f"device is {name}, but {problem}")
+    if built_for_one:
+        _log.warning("Running on the CPU, since %s", problem)
+    return False
 
 
 def threads_of(config: EngineConfig, place: Place) -> int | None:

@@ -16,8 +16,9 @@ from ...kernels.ops import StartupError
 from ..checkpoint.config import one_line
 from ..config import EngineConfig
 from ..ranks.group import Place, RankLost, dist
-from .assembly import Assembly
-from .launch import meet
+from .assembly import assemble
+from .launch import Ranks, meet
+from .resolve import resolve
 
 _log = logging.getLogger(__name__)
 
@@ -38,11 +39,11 @@ def follow(
     for number in signal.SIGINT, signal.SIGTERM:
         with suppress(ValueError):  # off the main thread
             signal.signal(number, signal.SIG_IGN)
-    assembly = Assembly(config, place)
-    group = meet(place, assembly.uses_nccl, store)
+    resolved = resolve(config, place)
+    group = meet(place, resolved.uses_nccl, store)
     group.watch(end)
     try:
-        [runner] = assembly.assemble(group).runners
+        [runner] = assemble(resolved, Ranks(group)).runners
         while True:
             for plan in group.hear():
                 runner.carry_out(plan)

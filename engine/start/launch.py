@@ -6,9 +6,11 @@ import os
 import subprocess
 import tempfile
 import time
+from collections.abc import Callable
 from contextlib import ExitStack
+from dataclasses import dataclass, field
 from datetime import timedelta
-from typing import Any
+from typing import Any, NoReturn
 
 from ...kernels.ops import StartupError
 from ..checkpoint.config import one_line
@@ -18,6 +20,15 @@ from ..ranks.group import Group, Place, dist
 
 _PATIENCE = timedelta(hours=1)  # another machine may still be downloading the model
 _meetings = itertools.count()
+
+GiveUp = Callable[[str], NoReturn]  # takes the reason
+
+
+@dataclass
+class Ranks:
+    group: Group
+    closing: ExitStack = field(default_factory=ExitStack)  # on rank 0, closing it ends the others
+    on_lost: GiveUp | None = None  # called from another thread
 
 
 def place_of(config: EngineConfig) -> Place:
@@ -49,9 +60,21 @@ def meet(place: Place, nccl: bool, store: Any = None) -> Group:
         raise StartupError(f"the ranks cannot connect: {one_line(error)}") from error
 
 
-def lead(config: EngineConfig, place: Place, nccl: bool, followers: ExitStack) -> Group:
-    """Rank 0's group. Closing `followers` ends any ranks that had to be started."""
-    return meet(place, nccl, None if under_torchrun() else _start_followers(config, followers))
+def connect(config: EngineConfig, place: Place, nccl: bool) -> Ranks:
+    """Rank 0's side. It starts the others, unless torchrun has."""
+    with ExitStack() as closing:
+        followers = closing.enter_context(ExitStack())
+        group = meet(place, nccl, None if under_torchrun() else _start_followers(config, followers))
+        closing.callback(group.close)
+        ranks = Ranks(group, closing.pop_all())
+
+    def ended() -> None:
+        if group.lost is not None and ranks.on_lost is not None:
+            followers.close()
+            ranks.on_lost(group.lost)
+
+    group.watch(ended)
+    return ranks
 
 
 def _start_followers(config: EngineConfig, stack: ExitStack) -> Any:

@@ -58,11 +58,17 @@ def cache_blocks(
     return blocks_for(config.kv_cache_tokens)
 
 
+def is_short(weight_bytes: int, local_ranks: int) -> bool:
+    """Whether each rank's weights would leave too little of the host's memory for the rest."""
+    return weight_bytes * local_ranks > _spare_on_host() * 3 // 4
+
+
 def _spare_on_host() -> int:
     spare = psutil.virtual_memory().available
     with contextlib.suppress(OSError, ValueError):  # a container's limit, unless it reads "max"
         limit = int(Path("/sys/fs/cgroup/memory.max").read_text())
-        spare = min(spare, limit - psutil.Process().memory_info().rss)
+        ours = psutil.Process().memory_info()
+        spare = min(spare, limit - (ours.rss - ours.shared))  # a file's pages can be given up
     return spare
 
 

@@ -2,80 +2,71 @@
 
 import hashlib
 import json
-from importlib.metadata import version
 
-import torch
-
-from ...kernels.ops import PORTABLE, Arithmetic, Mode, gpu_libraries, host_libraries
-from ..checkpoint.weights import Weights
-from ..config import EngineConfig
+from ...kernels.ops import PORTABLE, Mode
 from ..fingerprint import Provenance, digest_parts, fingerprint, released_fingerprint
 from ..model.model import Model
-from ..model.via_transformers.model import TransformersModel
 from ..text.template import ChatTemplate
 from ..text.tokenizer import Tokenizer
-from .stored import StoredModel
+from .resolve import Resolved
 
 
-def provenance_of(
-    model: Model,
-    stored: StoredModel,
-    weights: Weights,
-    template: ChatTemplate | None,
-    dtype: torch.dtype,
-    length: int,
-    mode: Mode,
-    config: EngineConfig,
-) -> Provenance:
-    arithmetic = arithmetic_of(model)
-    eos_ids = stored.vocabulary().eos_ids
-    values = {
+def provenance_of(resolved: Resolved, model: Model) -> Provenance:
+    parts = digest_parts(_values(resolved, model))
+    stored = resolved.served.stored
+    could_be_released = stored.tokenizer_files is stored.files and "parsers" not in parts
+    return Provenance(
+        fingerprint=fingerprint(parts),
+        released_fingerprint=_released(resolved, model) if could_be_released else None,
+        arithmetic=str(model.arithmetic),
+        parts=parts,
+        mode=_mode(resolved, model),
+        commit=stored.files.commit,
+    )
+
+
+def _mode(resolved: Resolved, model: Model) -> Mode:
+    if model.arithmetic == PORTABLE:
+        return "portable"
+    return "deterministic" if resolved.config.deterministic else "unchecked"
+
+
+def _values(resolved: Resolved, model: Model) -> dict[str, object]:
+    config = resolved.config
+    served = resolved.served
+    tokenizer = served.stored.tokenizer
+    arithmetic = model.arithmetic
+    return {
         "arithmetic": {
             "name": arithmetic.name,
             "version": arithmetic.version,
             "libraries": arithmetic.libraries,
         },
-        "model": stored.spec.describe(),
-        "weights": weights.digest_of(weights.used),
-        "dtype": str(dtype).removeprefix("torch."),
-        "max_model_len": length,
-        "tokenizer": _describe_tokenizer(stored.tokenizer) if stored.tokenizer else None,
-        "chat_template": _describe_template(template) if template else None,
-        "eos_ids": sorted(eos_ids),
+        "model": served.stored.spec.describe(),
+        "weights": served.weights.digest_of(served.weights.used),
+        "dtype": str(served.dtype).removeprefix("torch."),
+        "max_model_len": resolved.capacity.length,
+        "tokenizer": _describe_tokenizer(tokenizer) if tokenizer else None,
+        "chat_template": _describe_template(resolved.template) if resolved.template else None,
+        "eos_ids": sorted(resolved.vocabulary.eos_ids),
         "parsers": {
             "tool_calls": None if config.tool_call_parser == "auto" else config.tool_call_parser,
             "reasoning": config.reasoning_parser,
         },
     }
-    parts = digest_parts(values)
-    released = released_fingerprint(
-        folder=stored.files.folder,
-        stored_digest=weights.digest,
-        chat_template=template.source if template else None,
-        eos_ids=eos_ids,
-        dtype=str(dtype),
-        max_model_len=length,
-        arithmetic=arithmetic,
-    )
-    could_be_released = stored.tokenizer_files is stored.files and "parsers" not in parts
-    return Provenance(
-        fingerprint=fingerprint(parts),
-        released_fingerprint=released if could_be_released else None,
-        arithmetic=arithmetic.name,
-        parts=parts,
-        mode="portable" if arithmetic == PORTABLE else mode,
-        commit=stored.files.commit,
-    )
 
 
-def arithmetic_of(model: Model) -> Arithmetic:
-    """On the transformers route, torch's own operations run between our kernels."""
-    if not isinstance(model, TransformersModel):
-        return model.ops.arithmetic
-    gpu = gpu_libraries(model.ops.device) if model.ops.device.type == "cuda" else "no GPU"
-    ours = model.ops.arithmetic
-    theirs = f"{host_libraries()}, {gpu}, transformers {version('transformers')}"
-    return Arithmetic(ours.name, f"{ours.libraries}, {theirs}" if ours.libraries else theirs)
+def _released(resolved: Resolved, model: Model) -> str:
+    served = resolved.served
+    return released_fingerprint(
+        folder=served.stored.files.folder,
+        stored_digest=served.weights.digest,
+        chat_template=resolved.template.source if resolved.template else None,
+        eos_ids=resolved.vocabulary.eos_ids,
+        dtype=str(served.dtype),
+        max_model_len=resolved.capacity.length,
+        arithmetic=model.arithmetic,
+    )
 
 
 def _describe_tokenizer(tokenizer: Tokenizer) -> dict[str, object]:

@@ -1,13 +1,8 @@
-"""From options to a running engine. What can be refused cheaply is refused first."""
+"""From options to a running engine: resolve, connect, and then the steps of `assembly`."""
 
 import logging
 import time
 from collections.abc import Callable
-from contextlib import ExitStack
-from functools import partial
-from typing import NoReturn
-
-import torch
 
 from ...kernels.ops import BLOCK, StartupError
 from ...sampler.grammar.matcher import Grammars
@@ -15,20 +10,18 @@ from ...sampler.sampler import Vocabulary
 from ..config import EngineConfig
 from ..engine import Engine
 from ..intake import Intake
-from ..ranks.group import Place, RankLost
-from ..ranks.leader import Leader
+from ..ranks.group import RankLost
 from ..speculation.draft import DraftModel
 from ..speculation.ngram import Lookup
 from ..speculation.speculator import Drafter, Speculator
 from ..text.tokenizer import Tokenizer
-from .assembly import Assembled, Assembly
-from .launch import lead, place_of
+from .assembly import Assembled, assemble
+from .launch import GiveUp, connect, place_of
+from .resolve import Resolved, resolve
 
 _log = logging.getLogger(__name__)
 
 _SPEC_TOKENS = 4
-
-GiveUp = Callable[[str], NoReturn]  # takes the reason
 
 
 def start_engine(
@@ -43,10 +36,6 @@ def start_engine(
     follow_unless_first(config)
     try:
         return _start(config, share, on_rank_lost)
-    except torch.OutOfMemoryError as error:
-        raise StartupError(
-            f"the GPU has too little free memory for {config.model} with these settings"
-        ) from error
     except RankLost as error:
         raise StartupError(str(error)) from error
 
@@ -63,51 +52,40 @@ def _start(
     config: EngineConfig, share: Callable[[Intake], None], on_rank_lost: GiveUp | None
 ) -> Engine:
     began = time.monotonic()
-    place = place_of(config)
-    assembly = Assembly(config, place)
-    tokenizer = assembly.served.tokenizer
-    vocabulary = assembly.vocabulary
-    limits = assembly.capacity.length, config.max_num_seqs
-    intake = Intake(
-        tokenizer, assembly.template, vocabulary, *limits, _grammars(tokenizer, vocabulary)
-    )
+    resolved = resolve(config, place_of(config))
+    intake = _intake(resolved)
     share(intake)
     _log.info("Loading %s. The first start also compiles kernels, for about a minute", config.model)
-    if place.ranks == 1:
-        parts = assembly.assemble(group=None)
+    if resolved.place.ranks == 1:
+        parts = assemble(resolved, ranks=None)
     else:
-        parts = _assemble_with_ranks(config, place, assembly, on_rank_lost)
+        parts = _assemble_with_ranks(resolved, on_rank_lost)
     _log.info(
         "Loaded %s on %s in %.1f s: %s, a cache of %d tokens, fingerprint %s",
-        *(config.model, assembly.device, time.monotonic() - began),
-        *(assembly.dtype, parts.blocks * BLOCK, parts.provenance.fingerprint),
+        *(config.model, resolved.device, time.monotonic() - began),
+        *(resolved.served.dtype, parts.blocks * BLOCK, parts.provenance.fingerprint),
     )
     caching = config.enable_prefix_caching
     speculator = _speculator(config, parts)
     return Engine(parts.runners[0], intake, parts.provenance, parts.blocks, caching, speculator)
 
 
-def _assemble_with_ranks(
-    config: EngineConfig, place: Place, assembly: Assembly, on_rank_lost: GiveUp | None
-) -> Assembled:
-    ranks = ExitStack()
-    running = False
-    followers = ranks.enter_context(ExitStack())
+def _intake(resolved: Resolved) -> Intake:
+    tokenizer = resolved.served.stored.tokenizer
+    vocabulary = resolved.vocabulary
+    limits = resolved.capacity.length, resolved.capacity.sequences
+    grammars = _grammars(tokenizer, vocabulary)
+    return Intake(tokenizer, resolved.template, vocabulary, *limits, grammars)
 
-    def ended() -> None:
-        if running and group.lost is not None and on_rank_lost is not None:
-            followers.close()
-            on_rank_lost(group.lost)
 
+def _assemble_with_ranks(resolved: Resolved, on_rank_lost: GiveUp | None) -> Assembled:
+    ranks = connect(resolved.config, resolved.place, resolved.uses_nccl)
     try:
-        group = lead(config, place, assembly.uses_nccl, followers)
-        ranks.callback(group.close)
-        group.watch(ended)
-        parts = assembly.assemble(group, partial(Leader, group, ranks))
-        running = True
-        group.check()
+        parts = assemble(resolved, ranks)
+        ranks.on_lost = on_rank_lost  # until now, a loss has failed start-up instead
+        ranks.group.check()
     except BaseException:
-        ranks.close()
+        ranks.closing.close()
         raise
     return parts
 

@@ -1,7 +1,8 @@
 """A model as it is stored: all that can be known, or refused, before a weight is loaded."""
 
+import copy
 import logging
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Self
 
 import torch
@@ -14,8 +15,8 @@ from ..checkpoint.files import ModelFiles
 from ..checkpoint.tensors import Checkpoint
 from ..checkpoint.weights import Weights
 from ..model.families import FAMILIES
-from ..model.spec import ModelSpec
-from ..model.via_transformers.survey import TransformersSpec, survey
+from ..model.model import Spec
+from ..model.via_transformers.survey import survey
 from ..text.tokenizer import Tokenizer
 
 _log = logging.getLogger(__name__)
@@ -26,43 +27,55 @@ DTYPES = {"bfloat16": torch.bfloat16, "float16": torch.float16, "float32": torch
 @dataclass(frozen=True)
 class StoredModel:
     files: ModelFiles
-    spec: ModelSpec | TransformersSpec
+    config: Any  # transformers'
+    spec: Spec
     tokenizer: Tokenizer | None
     tokenizer_files: ModelFiles
+    resized: tuple[int, int] | None = None  # a draft's vocabulary as stored, and as it is served
 
     @classmethod
     def open(cls, name: str, revision: str | None, tokenizer: str | None = None) -> Self:
         files = ModelFiles.open(name, revision)
-        parsed = parse_config(files.json("config.json"))
-        spec = FAMILIES.get(parsed.model_type, survey)(parsed)
+        config = parse_config(files.json("config.json"))
+        files.refuse_quantised()
+        spec = _spec_of(config)
         if tokenizer is None or tokenizer == name:
-            return cls(files, spec, Tokenizer.load(files, parsed), files)
-        return cls(files, spec, *_other_tokenizer(tokenizer, parsed))
+            return cls(files, config, spec, Tokenizer.load(files, config), files)
+        return cls(files, config, spec, *_other_tokenizer(tokenizer, config))
 
     def draft(self, name: str, length: int) -> "StoredModel":
-        """Open a model that is to guess this one's tokens."""
+        """Open a model that is to guess this one's tokens, with its vocabulary padded alike."""
         try:
             draft = StoredModel.open(name, revision=None)
         except StartupError as error:
             raise StartupError(f"spec_model: {error}") from error
-        ours = self.tokenizer
-        theirs = draft.tokenizer
-        problem = None
-        if draft.spec.vocabulary != self.spec.vocabulary:
-            problem = f"it has {draft.spec.vocabulary} tokens, not {self.spec.vocabulary}"
-        elif ours and theirs and ours.pieces != theirs.pieces:
-            problem = "its tokenizer gives the ids other texts"
-        if problem:
+        if problem := self._disagreement(draft):
             raise StartupError(f"spec_model {name} has another vocabulary: {problem}")
         spec = draft.spec
-        if spec.max_positions < length and not (
-            isinstance(spec, ModelSpec) and spec.layers[0].rope
-        ):
-            raise StartupError(  # RoPE goes on past its training, but learned positions end
+        if spec.max_positions < length and not spec.is_endless:
+            raise StartupError(
                 f"spec_model {name} has {spec.max_positions} positions: "
                 f"pass --max-model-len {spec.max_positions}"
             )
-        return draft
+        size = self.spec.vocabulary
+        if spec.vocabulary == size:
+            return draft
+        config = copy.deepcopy(draft.config)
+        config.get_text_config().vocab_size = size
+        return replace(draft, config=config, spec=_spec_of(config), resized=(spec.vocabulary, size))
+
+    def _disagreement(self, draft: "StoredModel") -> str | None:
+        """Ids that only one of the two models has are taken for padding."""
+        ours = self.spec.vocabulary
+        theirs = draft.spec.vocabulary
+        if self.tokenizer is None or draft.tokenizer is None:
+            if ours == theirs:
+                return None
+            return f"it has {theirs} tokens, not {ours}, and without both tokenizers any may differ"
+        shared = min(ours, theirs)
+        if self.tokenizer.pieces[:shared] != draft.tokenizer.pieces[:shared]:
+            return "its tokenizer gives the ids other texts"
+        return None
 
     def max_length(self, asked: int | None) -> int:
         if asked is not None and asked > self.spec.longest:
@@ -70,7 +83,7 @@ class StoredModel:
                 f"max_model_len is {asked}, but this model has only {self.spec.longest} positions"
             )
         length = asked or self.spec.max_positions
-        if (short := _longrope_border(self.spec)) and length > short:
+        if (short := self.spec.longrope_border) and length > short:
             _log.warning(
                 "LongRoPE's factors for long texts apply to every text, since max_model_len is %d. "
                 "--max-model-len %d gives those for short texts",
@@ -98,10 +111,15 @@ class StoredModel:
 
     def weights(self, dummy: bool) -> Weights:
         if not dummy:
-            return Checkpoint(self.files.weight_files())
+            return Checkpoint(self.files.weight_files(), self.resized)
         stored = self.files.json("config.json")
         name = stored.get("dtype") or stored.get("torch_dtype")
         return DummyWeights(DTYPES.get(str(name), torch.bfloat16))
+
+
+def _spec_of(config: Any) -> Spec:
+    family = FAMILIES.get(config.model_type)
+    return family(config) if family else survey(config)
 
 
 def _other_tokenizer(name: str, config: Any) -> tuple[Tokenizer, ModelFiles]:
@@ -114,12 +132,3 @@ def _other_tokenizer(name: str, config: Any) -> tuple[Tokenizer, ModelFiles]:
     if tokenizer is None:
         raise StartupError(f"tokenizer: {name} has no tokenizer.json, nor any other vocabulary")
     return tokenizer, files
-
-
-def _longrope_border(spec: ModelSpec | TransformersSpec) -> float | None:
-    if isinstance(spec, ModelSpec):
-        rope = spec.layers[0].rope
-        return rope.trained if rope and rope.kind == "longrope" else None
-    given = getattr(spec.config, "rope_parameters", None) or {}
-    is_longrope = given.get("rope_type") == "longrope"
-    return given.get("original_max_position_embeddings") if is_longrope else None

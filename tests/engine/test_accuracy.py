@@ -49,44 +49,46 @@ def test_each_family_is_within_a_thousandth(tiny_of, family):
     assert error < 1e-3
 
 
-def _each_layer(**changes):
-    def change(layer, name, new):
+def _in_mixers(name, **changes):
+    """Changes a part of each layer's mixer, where it has that part."""
+
+    def change(layer):
+        part = getattr(layer.mixer, name)
         return replace(
-            layer, **{name: getattr(layer, name) and replace(getattr(layer, name), **new)}
+            layer, mixer=replace(layer.mixer, **{name: part and replace(part, **changes)})
         )
 
-    [(name, new)] = changes.items()
-    return lambda spec: {"layers": tuple(change(layer, name, new) for layer in spec.layers)}
+    return lambda spec: replace(spec, layers=tuple(map(change, spec.layers)))
 
 
-def _without_name(name):
-    return lambda spec: {"names": replace(spec.names, **{name: None})}
+def _in_model(name, **changes):
+    return lambda spec: replace(spec, **{name: replace(getattr(spec, name), **changes)})
 
 
 OMISSIONS = {
-    "mistral: window": _each_layer(attention={"window": NO_WINDOW}),
-    "mistral: one key": _each_layer(attention={"window": 529}),
-    "qwen2: biases": lambda spec: {"qkv_bias": False},
-    "qwen2: YaRN's gain": _each_layer(rope={"gain": 1.0}),
-    "qwen2: YaRN": _each_layer(rope={"kind": "default"}),
-    "qwen2: full layers": _each_layer(attention={"window": 64}),
-    "qwen3: head norms": _without_name("head_norms"),
-    "phi3: long factors": _each_layer(rope={"trained": 10**6}),
-    "phi3: LongRoPE's gain": _each_layer(rope={"gain": 1.0}),
-    "gemma2: cap on scores": lambda spec: {"heads": replace(spec.heads, cap=None)},
-    "gemma2: cap on logits": lambda spec: {"logit_cap": None},
-    "gemma2: own scale": _each_layer(attention={"scale": 64**-0.5}),
-    "gemma2: gain offset": lambda spec: {"gain_offset": 0.0},
-    "gemma2: embedding scale": lambda spec: {"embedding_scale": 1.0},
-    "gemma2: norm after attention": _without_name("after_attention"),
-    "gemma2: norm after the MLP": _without_name("after_mlp"),
-    "gemma2: GELU": lambda spec: {"activation": "silu"},
-    "gemma3_text: two RoPEs": _each_layer(rope={"theta": 1e5}),
-    "gpt2: positions": _without_name("positions"),
-    "gpt2: LayerNorm": lambda spec: {"layer_norms": False},
-    "gpt2: output bias": lambda spec: {"attention_out_bias": False},
-    "gpt2: MLP biases": lambda spec: {"mlp_bias": False},
-    "gpt2: GELU": lambda spec: {"activation": "silu"},
+    "mistral: window": _in_mixers("scores", window=NO_WINDOW),
+    "mistral: one key": _in_mixers("scores", window=529),
+    "qwen2: biases": lambda spec: spec.with_mixers(qkv_bias=False),
+    "qwen2: YaRN's gain": _in_mixers("rope", gain=1.0),
+    "qwen2: YaRN": _in_mixers("rope", kind="default"),
+    "qwen2: full layers": _in_mixers("scores", window=64),
+    "qwen3: head norms": _in_mixers("names", head_norms=None),
+    "phi3: long factors": _in_mixers("rope", trained=10**6),
+    "phi3: LongRoPE's gain": _in_mixers("rope", gain=1.0),
+    "gemma2: cap on scores": _in_mixers("heads", cap=None),
+    "gemma2: cap on logits": lambda spec: replace(spec, logit_cap=None),
+    "gemma2: own scale": _in_mixers("scores", scale=64**-0.5),
+    "gemma2: gain offset": _in_model("norms", offset=0.0),
+    "gemma2: embedding scale": lambda spec: replace(spec, embedding_scale=1.0),
+    "gemma2: norm after attention": lambda spec: spec.with_norms(after_mixer=None),
+    "gemma2: norm after the MLP": lambda spec: spec.with_norms(after_feed_forward=None),
+    "gemma2: GELU": lambda spec: spec.with_feed_forwards(activation="silu"),
+    "gemma3_text: two RoPEs": _in_mixers("rope", theta=1e5),
+    "gpt2: positions": _in_model("names", positions=None),
+    "gpt2: LayerNorm": _in_model("norms", centred=False),
+    "gpt2: output bias": lambda spec: spec.with_mixers(out_bias=False),
+    "gpt2: MLP biases": lambda spec: spec.with_feed_forwards(bias=False),
+    "gpt2: GELU": lambda spec: spec.with_feed_forwards(activation="silu"),
 }
 
 
@@ -94,11 +96,7 @@ OMISSIONS = {
 def test_leaving_out_any_feature_would_fail_that_test(tiny_of, omission, monkeypatch):
     family = omission.partition(":")[0]
     describe = FAMILIES[family]
-
-    def without(config):
-        return replace(describe(config), **OMISSIONS[omission](describe(config)))
-
-    monkeypatch.setitem(FAMILIES, family, without)
+    monkeypatch.setitem(FAMILIES, family, lambda config: OMISSIONS[omission](describe(config)))
     assert largest_error(tiny_of(family), random_tokens(0, 600)) > 1e-3
 
 
@@ -145,7 +143,7 @@ def test_checkpoints_of_other_kinds_are_within_a_thousandth(tmp_path, variant):
         ("llama", {**rope("dynamic", factor=4.0), "max_position_embeddings": 256}),
         ("granite", families.longrope(12, **TRAINED)),
     ],
-    ids=["longrope", "dynamic", "hosted-longrope"],
+    ids=["longrope", "dynamic", "longrope-via-transformers"],
 )
 def test_a_rope_that_would_follow_the_text_follows_max_model_len(tmp_path, family, changes):
     """So a text of any length has the logprobs that transformers gives it within the longest."""

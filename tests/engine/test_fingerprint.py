@@ -70,6 +70,16 @@ def test_an_option_that_the_first_release_lacked_rules_out_its_fingerprint(folde
         assert changed(before, after) and not after.accepts(before.released_fingerprint)
 
 
+def test_hoppers_fingerprint_names_no_device(folder, device):
+    with LLM(
+        folder, device=device, arithmetic="hopper", kv_cache_tokens=256, enforce_eager=True
+    ) as llm:
+        found = llm.engine.provenance
+    assert (found.arithmetic, found.mode) == ("hopper", "deterministic")
+    expected = {"name": "hopper", "version": NUMERICS_VERSIONS["hopper"]}
+    assert found.parts == provenance(folder).parts | digest_parts({"arithmetic": expected})
+
+
 def test_only_its_own_arithmetics_version_counts(folder, monkeypatch):
     before = provenance(folder)
     monkeypatch.setitem(NUMERICS_VERSIONS, "tensor cores", 99)
@@ -94,7 +104,10 @@ def test_paths_capacity_and_spare_files_or_tensors_do_not_count(folder):
     (folder / "new").replace(file)
     edit(folder / "tokenizer_config.json", pad_token="</s>", padding_side="left")
     capacity = {"max_num_seqs": 3, "kv_cache_tokens": 2000, "threads": 1, "enforce_eager": True}
-    assert provenance(folder, dtype="bfloat16", portable=True, **capacity).fingerprint == PINNED
+    assert (
+        provenance(folder, dtype="bfloat16", arithmetic="portable", **capacity).fingerprint
+        == PINNED
+    )
 
 
 @pytest.mark.parametrize("family", [None, "gemma3_text", "granite"])

@@ -14,6 +14,7 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 from isotoken import LLM, RequestError, SamplingParams, StartupError
+from isotoken.engine.checkpoint import tensors
 from isotoken.engine.checkpoint.files import ModelFiles
 from isotoken.engine.model.families import FAMILIES
 from isotoken.engine.start.stored import StoredModel
@@ -217,13 +218,87 @@ def test_other_forms_of_a_model_are_named_and_not_fetched(hub, tiny_llama, tmp_p
     assert set(hub.fetched) <= {"config.json"}
 
 
-def test_a_model_that_cannot_be_served_is_refused_before_its_weights_are_fetched(hub, folder):
-    edit(folder / "config.json", quantization_config={"quant_method": "gptq"})
+@pytest.mark.parametrize(
+    ("name", "settings"),
+    [
+        ("config.json", {"quantization_config": {"quant_method": "gptq"}}),
+        ("hf_quant_config.json", {"quantization": {"quant_algo": "NVFP4"}}),
+        ("hf_quant_config.json", {"quant_algo": "FP8"}),
+        ("quantize_config.json", {"bits": 4, "group_size": 128}),
+        ("quant_config.json", {"w_bit": 4, "version": "GEMM"}),
+    ],
+)
+def test_a_model_that_cannot_be_served_is_refused_before_its_weights_are_fetched(
+    hub, folder, name, settings
+):
+    if name != "config.json":
+        (folder / name).write_text("{}")
+    edit(folder / name, **settings)
     hub.publish(folder)
     with pytest.raises(StartupError, match="quantised"):
         LLM(NAME, device="cpu")
-    assert "config.json" in hub.fetched
+    assert name in hub.fetched
     assert SINGLE not in hub.fetched
+
+
+def test_a_model_whose_cache_alone_was_calibrated_is_not_quantised(folder, tiny_llama):
+    settings = {"quantization": {"quant_algo": None, "kv_cache_quant_algo": "FP8"}}
+    (folder / "hf_quant_config.json").write_text(json.dumps(settings))
+    assert digest(folder) == digest(tiny_llama)
+
+
+WRAPPED = {
+    "compiled": lambda name: f"_orig_mod.{name}",
+    "compiled under DDP": lambda name: f"module._orig_mod.{name}",
+    "compiled by layer": lambda name: name.replace(".0.", ".0._orig_mod."),
+    "FSDP": lambda name: (
+        "_fsdp_wrapped_module." + name.replace(".1.", ".1._checkpoint_wrapped_module.")
+    ),
+    "Lightning": lambda name: f"_forward_module.{name}",
+    "PEFT": lambda name: f"base_model.model.{name}",
+}
+
+
+@pytest.mark.parametrize("family", ["llama", "granite"])
+def test_names_behind_a_trainers_wrappers_give_the_same_reply_and_fingerprint(
+    tiny_of, tmp_path, family, caplog
+):
+    expected = reply(tiny_of(family))
+    for how, wrap in WRAPPED.items():
+        folder = shutil.copytree(tiny_of(family), tmp_path / how)
+        rewrite(folder / SINGLE, lambda weights, wrap=wrap: {wrap(n): weights[n] for n in weights})
+        assert reply(folder) == expected
+    assert "unused" not in caplog.text
+
+
+def test_a_tensor_that_is_stored_wrapped_and_not_must_have_one_value(folder):
+    name = "model.norm.weight"
+    rewrite(folder / SINGLE, lambda weights: weights | {f"module.{name}": -weights[name]})
+    assert f"different values as {name} and as module.{name}" in refusal(folder)
+
+
+def test_a_damaged_note_of_digests_is_made_again(folder, tmp_path, monkeypatch):
+    monkeypatch.setenv("ISOTOKEN_CACHE_DIR", str(tmp_path / "cache"))
+    expected = digest(folder)
+    [note] = (tmp_path / "cache" / "digests").iterdir()
+    whole = note.read_bytes()
+    flipped = whole[:-3] + bytes([whole[-3] ^ 1]) + whole[-2:]
+    for damaged in b"{}", b"null", b"5", b"", b"\xff\x00", whole[:200], flipped:
+        note.write_bytes(damaged)
+        assert digest(folder) == expected
+        assert note.read_bytes() == whole
+    monkeypatch.setattr(tensors, "_digest", None)  # a whole one spares the hashing
+    assert digest(folder) == expected
+
+
+def test_cache_folders_that_cannot_be_written_give_no_traceback(hub, folder, monkeypatch):
+    expected = digest(folder)
+    hub.publish(folder)
+    impossible = str(folder / SINGLE / "cache")  # even for root
+    monkeypatch.setenv("ISOTOKEN_CACHE_DIR", impossible)
+    monkeypatch.setattr(constants, "HF_HUB_CACHE", impossible)
+    assert digest(folder) == expected
+    assert impossible in refusal(NAME)
 
 
 def test_a_repositorys_code_is_never_run(folder, tmp_path):
@@ -368,7 +443,7 @@ def test_a_published_config_is_understood_at_full_size(tmp_path, name):
     spec = StoredModel.open(str(tmp_path), None).spec
     text = model.config.get("text_config", model.config)
     own = model.config["model_type"] in FAMILIES
-    attention_specs = [layer.attention for layer in spec.layers] if own else spec.attention_specs
+    attention_specs = [layer.mixer.scores for layer in spec.layers] if own else spec.attention_specs
     layers = range(text.get("num_hidden_layers") or text["n_layer"])
     windows = [model.windows[layer % len(model.windows)] or NO_WINDOW for layer in layers]
     assert [attention.window for attention in attention_specs] == windows

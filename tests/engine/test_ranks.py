@@ -15,12 +15,11 @@ from harness import batch_of, ops_for, same_bits
 from traffic import among, generate, probes, promised
 
 from isotoken import LLM, RankLost, SamplingParams, StartupError
-from isotoken.engine.model.loader import Loader
 from isotoken.engine.model.shard import Shard
+from isotoken.engine.model.table import WeightTable
 from isotoken.engine.ranks.group import Group
 from isotoken.engine.run.plans import Compute
-from isotoken.engine.start import assembly, startup
-from isotoken.engine.start.assembly import Assembly
+from isotoken.engine.start import assembly, provenance, startup
 from isotoken.engine.start.stored import StoredModel
 from isotoken.kernels.ops import PENDING
 
@@ -98,8 +97,8 @@ def sharded_logits(folder, ranks):
             calls = itertools.count()
             shard = Shard(rank, ranks, gather)
             ops = ops_for("cpu", heads=shard.heads(stored.spec.heads))
-            loader = Loader(stored.spec, ops, stored.weights(dummy=False), torch.bfloat16, shard)
-            decoder = loader.decoder(300, lambda: None)
+            table = WeightTable(ops, stored.weights(dummy=False), torch.bfloat16)
+            decoder = stored.spec.load(table, shard, 300)
             cache = ops.new_cache(2, 3)
             tokens = torch.tensor(models.random_tokens(0, 80), dtype=torch.int32)
             caches = cache.layer(0), cache.layer(1)
@@ -137,7 +136,7 @@ def test_another_ranks_reason_for_failing_is_reported(tiny_llama, monkeypatch):
 
 
 def test_ranks_with_different_fingerprints_are_refused(tiny_llama, monkeypatch):
-    monkeypatch.setattr(assembly, "fingerprint", lambda **_: "as if from other weights")
+    monkeypatch.setattr(provenance, "fingerprint", lambda parts: "as if from other weights")
     with pytest.raises(StartupError, match="rank 1 differs from rank 0"):
         LLM(tiny_llama, device="cpu", tensor_parallel_size=2)
 
@@ -146,17 +145,16 @@ def test_ranks_with_different_fingerprints_are_refused(tiny_llama, monkeypatch):
 def test_a_group_of_one_gathers_through_nccl_inside_cuda_graphs(tiny_llama, monkeypatch):
     """That is as far as one GPU can try NCCL."""
     options = {**CAPACITY, "enforce_eager": False, "device": "cuda"}
-    assemble = Assembly.assemble
     with LLM(tiny_llama, **options) as llm:
         expected = among(llm, probes(), [])
 
-    def in_a_group(self, group, *rest):
-        if group is None:
-            return startup._assemble_with_ranks(self._config, self._place, self, None)
-        assert group._nccl is not None
-        return assemble(self, group, *rest)
+    def in_a_group(resolved, ranks):
+        if ranks is None:
+            return startup._assemble_with_ranks(resolved, None)
+        assert ranks.group._nccl is not None
+        return assembly.assemble(resolved, ranks)
 
-    monkeypatch.setattr(Assembly, "assemble", in_a_group)
+    monkeypatch.setattr(startup, "assemble", in_a_group)
     with LLM(tiny_llama, **options) as llm:
         assert llm.engine.runner.model.shard.gather and len(llm.engine.runner.graphs)
         assert among(llm, probes(), []) == expected

@@ -2,6 +2,9 @@
 
 import json
 import shutil
+import subprocess
+import warnings
+from unittest.mock import Mock
 
 import families
 import models
@@ -13,7 +16,11 @@ from traffic import among, probes
 
 from isotoken import LLM, RequestError, SamplingParams, StartupError
 from isotoken.engine.checkpoint.dummy import DummyWeights
+from isotoken.engine.config import EngineConfig
 from isotoken.engine.model.layers.rope import Rope
+from isotoken.engine.ranks.group import Place
+from isotoken.engine.start import assembly, memory, resolve
+from isotoken.engine.start.devices import device_of
 
 
 @pytest.fixture
@@ -51,7 +58,7 @@ def refusal(model, **options):
         ({"architectures": ["LlamaForSequenceClassification"]}, "LlamaForSequenceClassification"),
         ({"quantization_config": {"quant_method": "awq"}}, "quantised"),
         ({"hidden_act": "mish"}, "mish"),
-        ({"attention_bias": True}, "no tensor model.layers.0.self_attn.o_proj.bias"),
+        ({"attention_bias": True}, "no tensor model.layers.0.self_attn.q_proj.bias"),
         ({"head_dim": 258}, "heads of width 258"),
         (families.rope("spiral"), "RoPE type 'spiral'"),
         (families.rope("spiral") | {"model_type": "olmo2"}, "RoPE type 'spiral'"),
@@ -108,6 +115,10 @@ def test_damaged_or_missing_files_are_named(folder):
         ({"chat_template": "missing.jinja"}, "neither a template nor"),
         ({"chat_template": "{% for %}"}, "not valid Jinja"),
         ({"portable": True, "deterministic": False}, "does not go with"),
+        ({"arithmetic": "hopper", "deterministic": False}, "hopper does not go with"),
+        ({"arithmetic": "hopper", "portable": True}, "portable does not go with arithmetic"),
+        ({"arithmetic": "hopper", "dtype": "float32"}, "needs --dtype bfloat16 or float16"),
+        ({"arithmetic": "ampere"}, "'auto', 'portable' or 'hopper'"),
         ({"tensor_parallel_size": 3}, "fit only the sizes 1, 2, 6"),
         ({"distributed_backend": "gloo"}, "needs a tensor_parallel_size"),
         ({"distributed_backend": "nccl", "tensor_parallel_size": 2}, "needs GPUs"),
@@ -150,6 +161,96 @@ def test_tensors_that_the_config_leaves_unused_get_a_warning(folder, caplog):
 def test_a_draft_whose_learned_positions_end_too_soon_is_refused(tiny_llama, tmp_path):
     draft = models.write_tiny(tmp_path, "gpt2", max_position_embeddings=256)
     assert "pass --max-model-len 256" in refusal(tiny_llama, spec_model=draft)
+
+
+@pytest.mark.parametrize(
+    ("family", "ours", "theirs"), [("llama", 384, 333), ("llama", 333, 384), ("granite", 384, 333)]
+)
+def test_a_draft_whose_vocabulary_is_padded_otherwise_guesses_well(tmp_path, family, ours, theirs):
+    """The narrower model is the wider one without its last rows."""
+    wide = models.write_tiny(tmp_path / "384", family, vocab_size=384)
+    narrow = shutil.copytree(wide, tmp_path / "333")
+    edit(narrow / "config.json", vocab_size=333)
+    weights = load_file(wide / "model.safetensors")
+    cut = {name: weight[:333] for name, weight in weights.items() if len(weight) == 384}
+    save_file(weights | cut, narrow / "model.safetensors")
+    prompts = [[5, 6, 7], [5, ours - 1]]
+    params = SamplingParams(max_tokens=24, seed=0, temperature=0, logprobs=1, ignore_eos=True)
+    with LLM(tmp_path / str(ours), device="cpu") as llm:
+        expected = [result.outputs for result in llm.generate(prompts, params)]
+    with LLM(tmp_path / str(ours), device="cpu", spec_model=tmp_path / str(theirs)) as llm:
+        llm.engine.speculator._drafter.cost = 0.01  # as a smaller model would
+        assert [result.outputs for result in llm.generate(prompts, params)] == expected
+        assert llm.engine.stats.accepted_guesses > 12
+
+
+def test_a_draft_of_another_size_needs_a_tokenizer_to_show_that_it_is_padding(
+    tiny_llama, config_only
+):
+    assert "it has 5000 tokens, not 333" in refusal(tiny_llama, spec_model=config_only)
+
+
+@pytest.mark.parametrize("family", ["gemma2", "gemma3_text"])
+def test_float16_is_refused_where_activations_would_overflow(tiny_of, family):
+    assert "overflow float16: pass --dtype bfloat16" in refusal(tiny_of(family), dtype="half")
+    assert fingerprint(tiny_of(family), dtype="half", portable=True)
+
+
+def test_a_gemma_that_is_stored_in_float16_is_refused_on_a_gpu_alone(tmp_path, monkeypatch):
+    folder = models.write_tiny(tmp_path, "gemma2", torch.float16)
+    assert fingerprint(folder)
+    monkeypatch.setattr(resolve, "device_of", lambda config, place: torch.device("cuda"))
+    assert "pass --dtype bfloat16" in refusal(folder)
+
+
+@pytest.mark.parametrize(
+    ("build", "complaint", "reason"),
+    [
+        (None, None, "it is a build without CUDA"),
+        ("13.0", None, "it finds none, or no NVIDIA driver"),
+        ("13.0", "The driver\nis too old. (Triggered internally at x)", "The driver is too old."),
+    ],
+)
+def test_a_gpu_that_torch_cannot_use_is_explained(monkeypatch, caplog, build, complaint, reason):
+    def is_available():
+        if complaint:
+            warnings.warn(complaint, stacklevel=1)
+        return False
+
+    monkeypatch.setattr(torch.version, "cuda", build)
+    monkeypatch.setattr(torch.cuda, "is_available", is_available)
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)  # which needs no working driver
+    assert refusal("any", device="cuda").endswith(f"can use no GPU: {reason}")
+    assert device_of(EngineConfig(), Place(0, 1, 0, 1)).type == "cpu"
+    assert [line.endswith(reason) for line in caplog.messages] == ([True] if build else [])
+
+
+def test_weights_that_memory_is_short_for_give_the_same_bits_from_disk(
+    tiny_llama, monkeypatch, caplog
+):
+    with LLM(tiny_llama, device="cpu") as llm:
+        expected = llm.fingerprint, among(llm, probes()[:2], [])
+    assert "from disk" not in caplog.text
+    spare = iter([(tiny_llama / "model.safetensors").stat().st_size, 2**30])
+    monkeypatch.setattr(memory, "_spare_on_host", lambda: next(spare))
+    with LLM(tiny_llama, device="cpu") as llm:
+        assert (llm.fingerprint, among(llm, probes()[:2], [])) == expected
+    assert caplog.text.count("from disk") == 1
+
+
+@pytest.mark.parametrize(
+    ("error", "reason"),
+    [
+        (PermissionError(13, "Permission denied", "/.triton"), "'/.triton'; Triton needs a folder"),
+        (RuntimeError("Failed to find C compiler."), "needs a C compiler and Python's headers"),
+        (subprocess.CalledProcessError(1, "gcc"), "needs a C compiler and Python's headers"),
+        (torch.OutOfMemoryError(), "too little free memory"),
+    ],
+)
+def test_what_a_gpus_machine_lacks_is_said_in_one_line(tiny_llama, monkeypatch, error, reason):
+    monkeypatch.setattr(resolve, "device_of", lambda config, place: torch.device("cuda"))
+    monkeypatch.setattr(assembly, "open_ops", Mock(side_effect=error))
+    assert reason in refusal(tiny_llama)
 
 
 def test_a_stored_head_is_used_even_if_the_config_says_it_is_tied(tiny_llama, folder):

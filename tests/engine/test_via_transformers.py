@@ -70,7 +70,11 @@ def test_attention_sinks_are_refused(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize(
     ("options", "reason"),
-    [({"portable": True}, "never portable"), ({"tensor_parallel_size": 2}, "one rank only")],
+    [
+        ({"portable": True}, "never portable"),
+        ({"arithmetic": "hopper"}, "never hopper"),
+        ({"tensor_parallel_size": 2}, "one rank only"),
+    ],
 )
 def test_it_is_never_portable_or_sharded(tiny_of, options, reason):
     with pytest.raises(StartupError, match=reason):

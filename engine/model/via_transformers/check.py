@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from ....kernels.ops import BLOCK, BatchFormat, Spans, StartupError
-from .model import TransformersModel
+from ..model import Model
 
 _CHUNKS = 1, 2, 7, 1, 16, 1, 9
 _OTHER = 5  # tokens of another text, which come first in a batch
@@ -21,19 +21,18 @@ _FAR = 0.25  # a relative error that rounding cannot explain
 
 class Trial:
     def __init__(
-        self, model: TransformersModel, max_length: int, sizes: Sequence[int] | None
+        self, model: Model, vocabulary: int, max_length: int, sizes: Sequence[int] | None
     ) -> None:
         """`sizes` are those that steps are padded to, if they are."""
         self._model = model
         self._sizes = sizes
         self._length = min(sum(_CHUNKS), max_length)
-        self._tokens = np.random.default_rng(0).integers(model.spec.vocabulary, size=(2, BLOCK))
+        self._tokens = np.random.default_rng(0).integers(vocabulary, size=(2, BLOCK))
         self._format = BatchFormat(model.ops.tiling, 2, BLOCK)
         cache = model.ops.new_cache(model.depth, 3)
         self._caches = [cache.layer(index) for index in range(model.depth)]
 
-    def check(self, deterministic: bool) -> None:
-        name = self._model.spec.config.model_type
+    def check(self, name: str, deterministic: bool) -> None:
         alone = self._step([(0, 0, self._length)])
         if not alone.isfinite().all():
             raise StartupError(f"this {name} model gives NaN or infinite logits on our kernels")

@@ -4,7 +4,6 @@ What our attention would get wrong is refused here, before any weight is downloa
 """
 
 import inspect
-import json
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
@@ -15,44 +14,11 @@ from torch import Tensor, nn
 
 from ....kernels.ops import NO_WINDOW, AttentionSpec, Heads
 from ...checkpoint.config import check_heads, positive, unsupported
+from .model import TransformersSpec
 from .outline import Outline, refusing, stand_in
 
 _ROWS = 3
 _NO_EFFECT = {"dropout", "position_ids", "cache_position", "use_cache", "return_dict", "is_causal"}
-# Settings that tell how a checkpoint was saved, or that we override.
-_BOOKKEEPING = {
-    "_name_or_path",
-    "transformers_version",
-    "architectures",
-    "auto_map",
-    "dtype",
-    "torch_dtype",
-    "use_cache",
-}
-
-
-@dataclass(frozen=True)
-class TransformersSpec:
-    config: Any
-    heads: Heads
-    attention_specs: tuple[AttentionSpec, ...]  # for each call of attention, in order
-    width: int
-    output_type: type  # of the body
-    vocabulary: int
-    max_positions: int
-
-    @property
-    def longest(self) -> int:
-        return self.max_positions
-
-    def describe(self) -> dict[str, object]:
-        """For the fingerprint. transformers' code may read any setting, so nearly all count."""
-        settings = json.loads(
-            self.config.to_json_string(use_diff=False),
-            object_hook=lambda part: {key: part[key] for key in part.keys() - _BOOKKEEPING},
-        )
-        # As text, since that code may tell None from False, or either from a missing key.
-        return {"transformers": json.dumps(settings, sort_keys=True)}
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,7 @@
 """Our kernels, in place of the modules in which torch would let a row depend on its neighbours.
 
-Norms and activations go by many class names, so they are recognised by what they compute. One that
-is not recognised stays as it is, and the start-up check then decides.
+Norms and activations come in many classes, so a name only marks a candidate, which is recognised by
+what it computes. One that is not stays as it is, and the start-up check then decides.
 """
 
 import copy
@@ -14,7 +14,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from ....kernels.ops import Activation, Norm, Ops
+from ....kernels.ops import Activation, Ops
+from ..loader import NormSpec
 
 _ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
     "silu": functional.silu,
@@ -49,23 +50,24 @@ def as_activation(module: nn.Module) -> Activation | None:
     return next((name for name, own in _ACTIVATIONS.items() if _gives(module, x, own(x))), None)
 
 
-def as_norm(module: Any, ops: Ops) -> Norm | None:
+def gain_of(norm: Any) -> Tensor:
+    gain: Tensor | None = getattr(norm, "weight", None)
+    return torch.ones(getattr(norm, "normalized_shape", ())) if gain is None else gain
+
+
+def as_norm(module: Any) -> NormSpec | None:
     """The module's parameters must be loaded, in fp32 on the host."""
-    gain = getattr(module, "weight", None)
-    bias = getattr(module, "bias", None)
-    shape: Any = getattr(module, "normalized_shape", ()) if gain is None else gain.shape
-    if "Norm" not in type(module).__name__ or len(shape) != 1:
+    if "Norm" not in type(module).__name__ or (gain := gain_of(module)).dim() != 1:
         return None
-    gain = torch.ones(shape[0]) if gain is None else gain
+    bias = getattr(module, "bias", None)
     eps = getattr(module, "eps", None) or getattr(module, "variance_epsilon", 1e-5)
-    x = torch.randn(2, shape[0], generator=torch.Generator().manual_seed(0)) + 1
+    x = torch.randn(2, len(gain), generator=torch.Generator().manual_seed(0)) + 1
     x[1] *= eps**0.5  # so that eps shows
     for centred, offset in itertools.product([False, True], [0, 1]):
         y = x - x.mean(1, keepdim=True) * centred
         y = y / (y.square().mean(1, keepdim=True) + eps).sqrt() * (gain + offset)
         if _gives(module, x, y if bias is None else y + bias):
-            bias = None if bias is None else ops.pack_vector(bias)
-            return Norm(ops.pack_vector(gain + offset), float(eps), bias, centred)
+            return NormSpec(float(eps), centred, offset)
     return None
 
 
