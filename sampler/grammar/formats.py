@@ -6,12 +6,13 @@ from dataclasses import dataclass
 from typing import Annotated, Any, ClassVar, Literal, Self
 
 from llguidance import regex_to_lark
-from llguidance.gbnf_to_lark import gbnf_to_lark
 from pydantic import ConfigDict, Field, model_validator
 
 from ..errors import RequestError
 from ..fields import Text, encodable
 from ..options import Options
+from .gbnf.convert import from_gbnf
+from .gbnf.syntax import is_gbnf
 from .lark import from_lark, is_lark
 from .limits import MAX_LARK_LENGTH, bounded
 from .native import to_json
@@ -97,20 +98,18 @@ def _grammar(param: str, write: Callable[[], str]) -> Grammar:
 
 
 def _from_grammar(text: str) -> str:
-    if is_lark(text) and "::=" not in text:
+    text = text.removeprefix("\ufeff")  # as some editors save a file
+    if is_gbnf(text):
+        return from_gbnf(text)
+    if is_lark(text):
         return from_lark(text)
-    try:
-        return gbnf_to_lark(text)
-    except Exception as error:  # the converter raises all kinds
-        if is_lark(text):
-            return from_lark(text)
-        raise ValueError(f"is neither Lark with a rule `start`, nor GBNF: {error}") from None
+    raise ValueError("is neither Lark with a rule `start`, nor GBNF with a rule `root`")
 
 
 def _from_schema(schema: Any) -> str:
     try:
         if isinstance(schema, str):
-            schema = json.loads(bounded(schema))
+            schema = json.loads(bounded(schema).removeprefix("\ufeff"))
     except (json.JSONDecodeError, RecursionError) as error:
         raise ValueError(f"the schema is not valid JSON: {error}") from None
     return "start: " + schema_rule(schema)

@@ -1,4 +1,8 @@
-"""The one path that every schema takes."""
+"""The one path that every schema takes.
+
+llguidance's compiler gets each schema that it enforces, since released replies rest on its masks.
+Only the others are rewritten.
+"""
 
 import json
 from typing import Any, NamedTuple
@@ -6,7 +10,8 @@ from typing import Any, NamedTuple
 from ...fields import encodable
 from ..limits import Budget, Cache, bounded
 from ..native import on_new_stack, to_json
-from .direct import direct
+from .direct import NotDirect, check, direct
+from .writer import NoValue, rewritten
 
 
 class _Converted(NamedTuple):
@@ -40,4 +45,13 @@ def schema_rule(schema: Any, budget: Budget | None = None) -> str:
 
 
 def _convert(text: str) -> _Converted:
-    return _Converted(direct(json.loads(text)), 0)
+    schema = json.loads(text)
+    budget = Budget()
+    try:
+        return _Converted(direct(schema), 0)
+    except NotDirect as error:
+        reason = str(error)
+    try:
+        return _Converted(check(rewritten(schema, budget)), budget.spent)
+    except NoValue as error:
+        raise ValueError(f"allows no value that can be enforced: {str(error) or reason}") from None

@@ -4,6 +4,7 @@ It refuses most of what it cannot enforce. This covers the cases where it would 
 still allow a reply that breaks it: each is narrowed to something safe, or left to be rewritten.
 """
 
+import itertools
 import math
 import re
 from collections.abc import Iterator
@@ -25,6 +26,7 @@ _OPTIONS = {
 _NEEDS_U_ESCAPE = re.compile(r"[\x00-\x07\x0b\x0e-\x1f\x7f]")
 _DATA = {"const", "enum", "default", "examples"}
 _BY_NAME = {"properties", "patternProperties", "$defs", "definitions"}
+_APPLICATORS = {"const", "enum", "allOf", "anyOf", "oneOf", "$ref"}
 _EXACT = 2**53  # llguidance holds numbers as doubles
 _BOUNDS = {"minimum": 1, "exclusiveMinimum": 1, "maximum": -1, "exclusiveMaximum": -1}  # inwards
 _SOUND_FORMATS = {"ipv4", "ipv6", "uuid", "unknown"}  # llguidance's others allow invalid values
@@ -38,7 +40,10 @@ class NotDirect(ValueError):
 def direct(schema: dict[str, Any], spaced: bool = True) -> str:
     """The body of a Lark rule. Call it on a thread with a large stack."""
     options = _OPTIONS if spaced else {"whitespace_flexible": False}
-    body = "%json " + to_json({**_prepared(schema), "x-guidance": options})
+    return check("%json " + to_json({**_prepared(schema), "x-guidance": options}))
+
+
+def check(body: str) -> str:
     matcher = compile_lark(bytes_vocabulary(), "start: " + bounded(body, MAX_LARK_LENGTH), _LIMITS)
     # Each warning is about something that it would ignore.
     if problem := matcher.get_error() or "; ".join(matcher.get_grammar_warnings()):
@@ -51,13 +56,17 @@ def _prepared(node: Any) -> Any:
         return list(map(_prepared, node))
     if not isinstance(node, dict):
         return node
-    schema = {}
+    schema: dict[str, Any] = {}
     for key, value in node.items():  # unknown keys too, since a $ref can point into them
         if key in _BY_NAME and isinstance(value, dict):
             schema[key] = {name: _prepared(part) for name, part in value.items()}
         elif not (key == "uniqueItems" and value is False):
             schema[key] = value if key in _DATA else _prepared(value)
+    for key in ("minimum", "maximum"):  # draft 4's flags, as the numbers of later drafts
+        if key in schema and schema.get(f"exclusive{key.title()}") is True:
+            schema[f"exclusive{key.title()}"] = schema[key]
     _refuse_unenforceable(schema)
+    _refuse_misread(schema)
     _narrow_bounds(schema)
     _spell_format(schema)
     return schema
@@ -92,6 +101,39 @@ def _refuse_unenforceable(schema: dict[str, Any]) -> None:
                 raise NotDirect(f"{key} cannot hold a control character that has no short escape")
 
 
+def _refuse_misread(schema: dict[str, Any]) -> None:
+    """llguidance reads the keywords on each side of an applicator apart."""
+    order = [key for key in schema if key in {"items", "additionalItems", *_APPLICATORS}]
+    is_tuple = isinstance(schema.get("items"), list)
+    if "additionalItems" in schema:
+        apart = is_tuple and abs(order.index("items") - order.index("additionalItems")) > 1
+        if apart or "prefixItems" in schema:
+            raise NotDirect("additionalItems would be misread")
+    parts = [schema, *_branches(schema, "allOf")]
+    options = _branches(schema, "anyOf") + _branches(schema, "oneOf")
+    for key, inwards in _BOUNDS.items():
+        # What `_narrow_bounds` mends, but with the two bounds in different schemas.
+        near = [part for part in parts + options if _is_whole_and_exclusive(part, key)]
+        for part, other in itertools.product(near[:16], parts + options):
+            ends = [end for far, end in _bounds(other).items() if _BOUNDS[far] != inwards]
+            close = any(0 < (end - part[key]) * inwards < 1 for end in ends)
+            if close and part is not other and (part in parts or other in parts):
+                raise NotDirect(f"{key} would be misread")
+
+
+def _branches(schema: dict[str, Any], key: str) -> list[dict[str, Any]]:
+    parts = schema.get(key)
+    return [part for part in parts if isinstance(part, dict)] if isinstance(parts, list) else []
+
+
+def _bounds(schema: dict[str, Any]) -> dict[str, float]:
+    return {key: schema[key] for key in _BOUNDS if type(schema.get(key)) in (int, float)}
+
+
+def _is_whole_and_exclusive(schema: dict[str, Any], key: str) -> bool:
+    return key.startswith("exclusive") and _bounds(schema).get(key, 0.5) % 1 == 0
+
+
 def _leaves(value: Any) -> Iterator[Any]:
     if isinstance(value, dict | list):
         for item in [*value, *value.values()] if isinstance(value, dict) else value:
@@ -101,7 +143,7 @@ def _leaves(value: Any) -> Iterator[Any]:
 
 
 def _narrow_bounds(schema: dict[str, Any]) -> None:
-    bounds = {key: way for key, way in _BOUNDS.items() if type(schema.get(key)) in (int, float)}
+    bounds = {key: _BOUNDS[key] for key in _bounds(schema)}
     for key, inwards in bounds.items():
         if schema[key] * inwards >= _EXACT:
             raise NotDirect(f"{key} cannot leave only numbers beyond 2^53")
@@ -110,6 +152,6 @@ def _narrow_bounds(schema: dict[str, Any]) -> None:
     for key, inwards in bounds.items():
         # An exclusive bound at an integer lets that integer through, if the range is under 1.
         gaps = [(schema[far] - schema[key]) * inwards for far in bounds if bounds[far] != inwards]
-        if key.startswith("exclusive") and schema[key] % 1 == 0 and 0 < min(gaps, default=1) < 1:
+        if _is_whole_and_exclusive(schema, key) and 0 < min(gaps, default=1) < 1:
             step = 10.0 ** (math.floor(math.log10(min(gaps))) - 6)
             schema[key] += inwards * max(step, math.ulp(schema[key]))
