@@ -46,6 +46,7 @@ class Course:
         self._vocabulary = vocabulary
         self._grammars = grammars
         self._drawn: list[int] = []  # in this span
+        self._demands = _demands(place)
         self._turned = False  # the last of those changed the rule
         self.rule = self._new_rule(awaited=True)  # of this span; free text has none
 
@@ -84,9 +85,8 @@ class Course:
     def take(self, token: int) -> bool:
         """Follow a draw. True if the stages end the reply with it."""
         self._drawn.append(token)
-        before = self._place
-        place = self._place = before.after(token, self._tokenizer)
-        self._turned = place is not before and _turns(before, place)
+        place = self._place = self._place.after(token, self._tokenizer)
+        self._turned = _demands(place) != self._demands
         return place.stopped
 
     def next_span(self, last_use: bool) -> None:
@@ -94,6 +94,7 @@ class Course:
         if self._turned:
             # Other sequences are decoding by now, and none should wait while a grammar compiles.
             self.rule = self._new_rule(awaited=False)
+            self._demands = _demands(self._place)
             self._turned = False
         elif isinstance(self.rule, Guide):
             self.rule = self.rule.after(self._drawn, last_use)
@@ -103,9 +104,8 @@ class Course:
         """The guesses before the first that changes the rule. Any after it would be wasted."""
         place = self._place
         for count, token in enumerate(guesses):
-            before = place
-            place = before.after(token, self._tokenizer)
-            if place.stopped or _turns(before, place):
+            place = place.after(token, self._tokenizer)
+            if place.stopped or _demands(place) != self._demands:
                 return guesses[:count]
         return guesses
 
@@ -141,5 +141,6 @@ class Course:
         return ban(place.banned, self._vocabulary.size) if place.banned else None
 
 
-def _turns(before: Place, after: Place) -> bool:
-    return after.grammar is not before.grammar or after.banned != before.banned
+def _demands(place: Place) -> tuple[int, frozenset[int]]:
+    """What decides the rule. An equal grammar that is another object starts afresh."""
+    return id(place.grammar), place.banned
