@@ -8,6 +8,8 @@ from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
 from .errors import RequestError
 from .fields import plain
 
+MAX_FIELDS = 1000  # pydantic would make an error for each unknown one, holding the GIL throughout
+
 
 class Options(BaseModel):
     """None means absent. Nothing is coerced: `true` is no number, and `"1"` neither."""
@@ -23,6 +25,8 @@ class Options(BaseModel):
     def _given(cls, fields: Any) -> Any:
         if not isinstance(fields, dict):
             return fields
+        if len(fields) > MAX_FIELDS:
+            raise ValueError(f"has {len(fields)} fields; the limit is {MAX_FIELDS}")
         given = {}
         for name, value in fields.items():
             if value is None or name in cls.IGNORED or value in cls.NEUTRAL.get(name, ()):

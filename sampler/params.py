@@ -13,11 +13,13 @@ from .options import Options
 from .seeds import resolve_seed
 
 MAX_BEAM_WIDTH = 32
+MAX_BIASES = 2**19  # more than any vocabulary has tokens
 MAX_CHOICES = 128
 MAX_LOGPROBS = 20
 MAX_STOPS = 256
 MAX_STOP_LENGTH = 1024
 
+Bias = Annotated[float, Field(ge=-100, le=100)]
 CacheSalt = Annotated[str, Field(min_length=1, max_length=1024)]
 Choices = Annotated[int, Field(ge=1, le=MAX_CHOICES)]
 Fraction = Annotated[float, Field(ge=0, le=1)]
@@ -128,7 +130,7 @@ class SamplingParams(Options):
     frequency_penalty: PerPrompt[Penalty] = 0.0
     presence_penalty: PerPrompt[Penalty] = 0.0
     prompt_ignore_length: PerPrompt[Count] | None = None
-    logit_bias: dict[TokenId, Annotated[float, Field(ge=-100, le=100)]] = Field(default={})
+    logit_bias: dict[TokenId, Bias] = Field(default={}, fail_fast=True)
     allowed_token_ids: Annotated[TokenIds, Field(min_length=1)] | None = None
 
     max_tokens: PerPrompt[Count] | None = None
@@ -162,6 +164,8 @@ class SamplingParams(Options):
         """JSON can only spell a key as a string."""
         if not isinstance(bias, dict):
             return bias
+        if len(bias) > MAX_BIASES:
+            raise ValueError(f"has {len(bias)} tokens; the limit is {MAX_BIASES}")
         parsed = {
             int(key) if isinstance(key, str) and key.isdecimal() else plain(key): plain(value)
             for key, value in bias.items()

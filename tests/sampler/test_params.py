@@ -6,9 +6,11 @@ from dataclasses import fields
 import numpy as np
 import pytest
 import torch
+from pydantic import ValidationError
 
 from isotoken import RequestError, SamplingParams
-from isotoken.sampler.params import Sampling
+from isotoken.sampler.options import MAX_FIELDS
+from isotoken.sampler.params import MAX_BIASES, Sampling
 from isotoken.sampler.seeds import choice_seed
 
 BIG_SEED = 7692698082559361259
@@ -68,6 +70,20 @@ def test_best_of_is_at_least_n():
 def test_a_list_of_the_wrong_length_is_refused_by_name():
     with pytest.raises(RequestError, match="top_p: has 2 values for 3 prompts"):
         SamplingParams(top_p=[0.5, 0.6]).per_prompt(3)
+
+
+@pytest.mark.parametrize(
+    ("given", "reason"),
+    [
+        (lambda: dict.fromkeys(map(str, range(MAX_FIELDS + 1)), 1), "1001 fields; the limit"),
+        (lambda: {"logit_bias": dict.fromkeys(range(MAX_BIASES + 1), 1.0)}, "tokens; the limit"),
+        (lambda: {"logit_bias": dict.fromkeys(range(1000), 101.0)}, "less than or equal to 100"),
+    ],
+)
+def test_a_flood_of_bad_entries_makes_one_error(given, reason):
+    with pytest.raises(ValidationError, match=reason) as refusal:
+        SamplingParams(**given())
+    assert refusal.value.error_count() == 1
 
 
 def test_every_field_reaches_the_prompts_settings():
