@@ -108,6 +108,9 @@ def serve(
     deterministic: Annotated[
         bool, flag("DETERMINISTIC", "Mode", "Off: torch's own products, and no promise.")
     ] = _ENGINE.deterministic,
+    arithmetic: Annotated[
+        str, flag("ARITHMETIC", "Mode", "auto, portable, or hopper: an H100's bits, on a CPU too.")
+    ] = _ENGINE.arithmetic,
     portable: Annotated[
         bool, flag("PORTABLE", "Mode", "The same bits on every CPU and GPU. Slower on a GPU.")
     ] = _ENGINE.portable,
