@@ -3,13 +3,15 @@
 import itertools
 
 import pytest
-from grammars import accepts, allowed, start, step
+from grammars import EOS, PIECES, accepts, allowed, start, step
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from llguidance import LLParserLimits
 
 from isotoken import RequestError
 from isotoken.sampler.grammar import limits
 from isotoken.sampler.grammar.formats import StructuredOutputs
+from isotoken.sampler.grammar.native import compile_lark, vocabulary
 
 LETTERS = "abéè"  # the last two start with the same byte
 LONGEST = 4
@@ -146,3 +148,13 @@ def test_a_schema_inside_lark_is_treated_like_any_other():
     )
     tails = ['"2024-02-29"[2, 1]', '"2023-02-29"[1]', '"2024-02-29"[1,1]', '"2024-02-29"[  1]']
     assert [tail for tail in tails if accepts(state, "%json%json" + tail)] == tails[:1]
+
+
+@pytest.mark.parametrize("rest", ['"(" root ")"', '"<b>" root "</b>"'])
+def test_a_loop_over_free_text_is_not_read_letter_by_letter(rest):
+    words = [bytes(each) for each in itertools.product(b"acdefghijk", repeat=4)]
+    tokenizer = vocabulary([*PIECES, *words], [], [EOS])
+    text = f"root ::= item+\nitem ::= text | {rest}\ntext ::= [^()]+"
+    lark = StructuredOutputs(grammar=text).as_grammar().lark
+    matcher = compile_lark(tokenizer, lark, LLParserLimits(step_max_items=1000))
+    assert set(matcher.compute_logit_bias()[len(PIECES) :]) == {200}

@@ -52,5 +52,5 @@ def _convert(text: str) -> str:
 
 
 def _class(node: Characters) -> str:
-    items = "".join(rf"\x{{{low:x}}}-\x{{{high:x}}}" for low, high in node.ranges)
+    items = "".join("-".join(rf"\x{{{end:x}}}" for end in sorted({*ends})) for ends in node.ranges)
     return f"/[{items}]/" if items else r"/[^\x00-\x{10ffff}]/"
