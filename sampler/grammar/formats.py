@@ -23,6 +23,7 @@ from .schema.convert import schema_rule
 class Grammar:
     lark: str
     param: str  # the field that it came from
+    shared: bool = False  # many requests bring it, so it is compiled once for all of them
 
 
 class _Spelt(Options):

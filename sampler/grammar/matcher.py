@@ -8,6 +8,7 @@ import os
 import threading
 from collections.abc import Collection, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -21,8 +22,38 @@ from .native import compile_lark, large_stacks, vocabulary
 from .native import explain as explain
 
 # llguidance's own limits count work, not time, so a grammar meets them on any machine or on none.
-_LIMITS = LLParserLimits(verbose_errors=False)
+# Its default of 50,000 items is too few for a GBNF word that has to be read letter by letter.
+_LIMITS = LLParserLimits(step_max_items=2_000_000, verbose_errors=False)
+# Work that other sequences have done is free in a shared lexer. So its limits are far tighter than
+# those of a sequence that leaves it, and only the latter can fail a request.
+_SHARED_LIMITS = LLParserLimits(max_lexer_states=10_000, verbose_errors=False)
+_UNSHARED_LIMITS = LLParserLimits(
+    step_max_items=2_000_000, step_lexer_fuel=5_000_000, verbose_errors=False
+)
+_MOST_SHARED = 16  # grammars that are kept compiled
 _CHECKED = 16_000_000  # characters of the grammars whose verdict is remembered
+
+
+@dataclass(eq=False)
+class _Shared:
+    """A grammar compiled once. Its matchers have one lexer, which a limit spoils for them all."""
+
+    lark: str
+    first: "GrammarState | None" = None
+    compiling: threading.Lock = field(default_factory=threading.Lock)
+    spoilt: bool = False
+
+    def has_failed(self) -> bool:
+        """A matcher that has stopped no longer reports its lexer's errors, so ask another."""
+        assert self.first is not None
+        matcher = self.first.matcher.deep_copy()
+        matcher.compute_bitmask()
+        return matcher.is_error()
+
+
+class _Trail(NamedTuple):
+    shared: _Shared
+    tokens: tuple[Any, ...] = ()  # the earlier ones, in this form, and the last
 
 
 class GrammarState(NamedTuple):
@@ -31,6 +62,7 @@ class GrammarState(NamedTuple):
     matcher: LLMatcher
     mask: Ints
     error: str
+    trail: _Trail | None = None  # while its lexer is shared
 
     def allows(self, token: int) -> bool:
         return bool(self.mask[token >> 5] >> (token & 31) & 1)
@@ -56,6 +88,8 @@ class Grammars:
         self._tokenizer = vocabulary(padded, special, eos_ids)
         self._words = -(-size // 32)
         self._problems: Cache[str] = Cache(_CHECKED)
+        self._shared: Cache[_Shared] = Cache(_MOST_SHARED)
+        self._sharing = threading.Lock()
         count = min(max(2, (os.cpu_count() or 1) // 2), 8)
         with large_stacks():
             self.slow_threads = _started(count, "grammar-slow")
@@ -67,21 +101,26 @@ class Grammars:
 
     def problem(self, grammar: Grammar) -> str:
         """Why a grammar cannot be served, or nothing. Waits while it compiles."""
-        problem = self._problems.get(grammar.lark)
+        key = f"{grammar.shared:d}{grammar.lark}"  # their limits differ
+        problem = self._problems.get(key)
         if problem is None:
             problem = explain(self.slow_threads.submit(self.start, grammar).result().error)
-            self._problems.put(grammar.lark, problem, len(grammar.lark) + 1000)
+            self._problems.put(key, problem, len(key) + 1000)
         return problem
 
     def start(self, grammar: Grammar) -> GrammarState:
-        """Compile anew for each sequence, on one of our threads.
-
-        A matcher's copies share its lexer, which has one lock, and one limit that spoils them all.
-        """
-        matcher = compile_lark(self._tokenizer, grammar.lark, _LIMITS)
-        warnings = matcher.get_grammar_warnings()  # each is about something that it would ignore
-        [state] = self._states([matcher])
-        return state._replace(error=state.error or "; ".join(warnings))
+        """Call it on one of our threads. Each sequence compiles a grammar that is not shared."""
+        if not grammar.shared:
+            return self._compile(grammar.lark, _LIMITS)
+        with self._sharing:
+            shared = self._shared.get(grammar.lark)
+            if shared is None or shared.spoilt:
+                shared = _Shared(grammar.lark)
+                self._shared.put(grammar.lark, shared, 1)
+        with shared.compiling:
+            first = shared.first = shared.first or self._compile(grammar.lark, _SHARED_LIMITS)
+            state = first._replace(matcher=first.matcher.deep_copy(), trail=_Trail(shared))
+        return self._trusted(state)
 
     def advance(self, moves: Sequence[Move]) -> list[GrammarState]:
         """Make moves side by side, in native threads. Call it on one of our threads."""
@@ -91,7 +130,34 @@ class Grammars:
         ]
         tokens = [move.token for move in moves]
         self._executor.consume_token_par(list(zip(matchers, tokens, strict=True)))
-        return self._states(matchers)
+        states = self._states(matchers)
+        for index, (state, token, _) in enumerate(moves):
+            if state.trail:
+                trail = _Trail(state.trail.shared, (state.trail.tokens, token))
+                states[index] = self._trusted(states[index]._replace(trail=trail))
+        return states
+
+    def _trusted(self, state: GrammarState) -> GrammarState:
+        """If a shared lexer has met a limit, follow the same tokens with one of our own."""
+        assert state.trail is not None
+        shared, earlier = state.trail
+        if not state.error and not (state.matcher.is_stopped() and shared.has_failed()):
+            return state
+        shared.spoilt = True
+        tokens = []
+        while earlier:
+            earlier, token = earlier
+            tokens.append(token)
+        state = self._compile(shared.lark, _UNSHARED_LIMITS)
+        while tokens and not state.error:
+            [state] = self.advance([Move(state, tokens.pop(), last_use=True)])
+        return state
+
+    def _compile(self, lark: str, limits: LLParserLimits) -> GrammarState:
+        matcher = compile_lark(self._tokenizer, lark, limits)
+        warnings = matcher.get_grammar_warnings()  # each is about something that it would ignore
+        [state] = self._states([matcher])
+        return state._replace(error=state.error or "; ".join(warnings))
 
     def _states(self, matchers: list[LLMatcher]) -> list[GrammarState]:
         masks = np.empty((len(matchers), self._words), np.int32)
