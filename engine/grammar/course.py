@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import Self
 
 from ...sampler.grammar.formats import Grammar
-from ...sampler.grammar.matcher import Grammars
+from ...sampler.grammar.matcher import Grammars, Move
 from ...sampler.sampler import Vocabulary
 from ..request import Request
 from ..text.tokenizer import Tokenizer
@@ -125,7 +125,8 @@ class Course:
             return False
         assert self._grammars is not None  # whose threads have the stacks that a matcher needs
         threads = self._grammars.quick_threads
-        return threads.submit(state.matcher.validate_tokens, [token, guide.eos]).result() == 2
+        [after] = threads.submit(self._grammars.advance, [Move(state, token)]).result()
+        return after.allows(guide.eos)
 
     def dead_end(self) -> tuple[str, str] | None:
         """If a grammar left nothing to draw: why, and the field that it came from."""
