@@ -83,10 +83,9 @@ class Engine:
         task = self._touched[request.id] = self._task_for(request)
         self._sequences[request.id] = dict.fromkeys(task.sequences)
         self._silent.add(request.id)
-        call = request.id if request.call is None else request.call
         for sequence in task.sequences:
             self._owners[sequence] = task
-            self._scheduler.add(sequence, call)
+            self._scheduler.add(sequence, request.call)
 
     def abort(self, request_id: int) -> None:
         """Free a request's work, in whatever state it is. An unknown id is no error."""

@@ -36,7 +36,7 @@ class Request:
     select: SelectChoices | None = None  # select among these, and generate nothing
     claims: list[list[int]] | None = None  # what each candidate is said to draw; see `Replay`
     stages: Stages | None = None  # these take the place of `sampling.grammar`
-    call: int | None = None  # equal for requests that came together, which share their turns
+    call: int | None = None  # requests with the same one queue together; calls take turns
 
     @property
     def sequences(self) -> int:

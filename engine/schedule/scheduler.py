@@ -16,14 +16,12 @@ from .blocks import BlockPool, blocks_for, extend_keys
 from .sequence import Sequence, Span, Step
 from .turns import Turns
 
-_TURN = 8  # sequences that one call may start before the next call does
-
 
 class Scheduler:
     def __init__(self, blocks: int, max_sequences: int, max_tokens: int) -> None:
         self.pool = BlockPool(blocks)
         self.running: dict[Sequence, None] = {}  # oldest first
-        self.waiting = Turns(min(_TURN, max_sequences))
+        self.waiting = Turns(turn=max(1, max_sequences // 4))
         self.preemptions = 0
         self._paused: dict[Sequence, None] = {}  # of the running
         self._max_tokens = max_tokens

@@ -10,7 +10,8 @@ from .sequence import Sequence
 class Turns:
     """Sequences that are under way come first. Then each call starts `turn` of its own, in order.
 
-    A turn is several sequences, so that the few candidates of an ordinary request start together.
+    A turn is several sequences, so that a request's candidates mostly start together and share
+    their prompt.
     """
 
     def __init__(self, turn: int) -> None:

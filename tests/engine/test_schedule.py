@@ -235,7 +235,7 @@ def test_a_draw_that_is_made_again_writes_no_published_block(length):
 
 
 def test_calls_take_turns_for_free_slots():
-    world = Simulation(blocks=20, slots=4, budget=1000, overlap=False)
+    world = Simulation(blocks=20, slots=16, budget=1000, overlap=False)
     many = [world.add([token], 1, call="many") for token in range(100)]
     world.step()
     few = [world.add([token], 1, call="few") for token in range(6)]
@@ -245,7 +245,7 @@ def test_calls_take_turns_for_free_slots():
         started += (step := world.scheduler.schedule()).started
         for sequence in step.started:
             world.remove(sequence)
-    assert started == [*many[4:8], *few[:4], one, *many[8:12], *few[4:], *many[12:]]
+    assert started == [*many[16:20], *few[:4], one, *many[20:24], *few[4:], *many[24:]]
 
 
 @given(most=st.integers(1, 20000), data=st.data())
