@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from .engine.llm import LLM, GenerationError, Result
     from .engine.ranks.group import RankLost
-    from .engine.request import ChoiceScore, Completion, Selection
+    from .engine.request import ChoiceScore, Completion, Selection, ToolCall
     from .kernels.errors import StartupError
     from .sampler.errors import RequestError
     from .sampler.params import SamplingParams
@@ -22,6 +22,7 @@ __all__ = [
     "SamplingParams",
     "Selection",
     "StartupError",
+    "ToolCall",
 ]
 
 _HOMES = {
@@ -35,6 +36,7 @@ _HOMES = {
     "SamplingParams": ".sampler.params",
     "Selection": ".engine.request",
     "StartupError": ".kernels.errors",
+    "ToolCall": ".engine.request",
 }
 
 

@@ -20,6 +20,7 @@ from .text.messages import Chat, TextOrChat
 from .text.question import Question
 from .text.template import ChatTemplate
 from .text.tokenizer import Tokenizer
+from .text.turn import Turn, end_ids
 
 Prompt = str | list[int]
 T = TypeVar("T")
@@ -66,6 +67,19 @@ class Intake:
         self, prompts: Sequence[Prompt], samplings: Sequence[Sampling], stream: bool = False
     ) -> list[Request]:
         return each("prompt", self.request, prompts, samplings, [stream] * len(prompts))
+
+    def turn(
+        self, chat: Chat, sampling: Sampling, stream: bool = False, split: bool = False
+    ) -> Turn:
+        """With `split`, even the reply to a plain chat is split into reasoning and text."""
+        template = self._template()
+        split = split or template.splits(chat) or sampling.thinking_token_budget is not None
+        text = template.render(chat, split)
+        eos_ids = self.vocabulary.eos_ids
+        ends = [end for end in end_ids(template, chat, eos_ids) if end < self.vocabulary.drawable]
+        request = self.chat_request(text, replace(sampling, end_token_ids=tuple(ends)), stream)
+        turn = Turn(request, text, chat, template, eos_ids)
+        return turn.in_stages(self.grammars) if split else turn
 
     def chat_request(self, text: str, sampling: Sampling, stream: bool = False) -> Request:
         """For a text from `render`, where the template has already put any special tokens."""
@@ -119,11 +133,14 @@ class Intake:
             return "messages", self.render(given)
         return "prompt", given.prompt
 
-    def render(self, chat: Chat) -> str:
+    def render(self, chat: Chat, split: bool = False) -> str:
+        return self._template().render(chat, split)
+
+    def _template(self) -> ChatTemplate:
         self.require_tokenizer("messages")
         if self.chat_template is None:
             raise RequestError("messages", "this model has no chat template; see --chat-template")
-        return self.chat_template.render(chat)
+        return self.chat_template
 
     def encode(self, param: str, text: str, add_special_tokens: bool) -> list[int]:
         """The ids of a text that need not fit the context, as `/tokenize` gives them."""

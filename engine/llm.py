@@ -4,7 +4,7 @@ import gc
 import os
 import threading
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Self
 
 import torch
@@ -14,12 +14,13 @@ from ..sampler.fields import plain
 from ..sampler.params import Sampling, SamplingParams
 from .config import DEFAULT_MODEL, EngineConfig
 from .engine import Engine
-from .intake import Prompt
+from .intake import Prompt, each
 from .progress import progress
 from .request import Completion, Method, Request, Selection, Update, Usage
 from .start.startup import start_engine
-from .text.messages import Chat
+from .text.messages import Chat, Effort, check_count
 from .text.question import Question
+from .text.turn import Turn
 
 
 @dataclass(frozen=True)
@@ -69,34 +70,51 @@ class LLM:
         """Continue each prompt, which is a text or token ids. Nothing runs unless all are valid."""
         listed = _listed(prompts)
         samplings = _samplings(sampling_params, len(listed))
-        requests = list(map(self.engine.intake.request, listed, samplings))
-        return self._results(listed, requests)
+        requests = self.engine.intake.requests(listed, samplings)
+        updates = self._run(requests)
+        return _unless_failed(list(map(self._result, listed, requests, updates)), updates)
 
     def chat(
         self,
         messages: Sequence[Mapping[str, Any]] | Sequence[Sequence[Mapping[str, Any]]],
         sampling_params: SamplingParams | Sequence[SamplingParams] | None = None,
         *,
+        tools: Sequence[Mapping[str, Any]] | None = None,
+        tool_choice: str | Mapping[str, Any] | None = None,
+        parallel_tool_calls: bool | None = None,
+        reasoning_effort: Effort | None = None,
         add_generation_prompt: bool | None = None,
         continue_final_message: bool = False,
         chat_template_kwargs: dict[str, Any] | None = None,
     ) -> list[Result]:
-        """Answer one conversation, or each of a list of them, as `/v1/chat/completions` does."""
+        """Answer one conversation, or each of a list of them, as `/v1/chat/completions` does.
+
+        An output's `tool_calls` can go back into an assistant's message as they are.
+        """
         many = (
             isinstance(messages, list | tuple)
             and messages
             and isinstance(messages[0], list | tuple)
         )
         layout = {
+            "tools": tools,
+            "tool_choice": tool_choice,
+            "parallel_tool_calls": parallel_tool_calls,
+            "reasoning_effort": reasoning_effort,
             "add_generation_prompt": add_generation_prompt,
             "continue_final_message": continue_final_message,
             "chat_template_kwargs": chat_template_kwargs,
         }
         intake = self.engine.intake
         chats = messages if many else [messages]
-        texts = [intake.render(Chat.checked(messages=chat, **layout)) for chat in chats]
-        requests = list(map(intake.chat_request, texts, _samplings(sampling_params, len(texts))))
-        return self._results(texts, requests)
+
+        def turn_after(chat: Any, sampling: Sampling) -> Turn:
+            check_count(chat)
+            return intake.turn(Chat.checked(messages=chat, **layout), sampling)
+
+        turns = each("conversation", turn_after, chats, _samplings(sampling_params, len(chats)))
+        updates = self._run([turn.request for turn in turns])
+        return _unless_failed(list(map(_answer, turns, updates)), updates)
 
     def select(
         self,
@@ -111,6 +129,7 @@ class LLM:
         """
         if isinstance(prompt, list | tuple) and "messages" not in fields:
             prompt, fields = None, {"messages": prompt, **fields}
+        check_count(fields.get("messages"))
         question = Question.checked(prompt=prompt, choices=choices, method=method, **fields)
         [update] = self._run([self.engine.intake.select_request(question)])
         if update.failure is not None:
@@ -132,14 +151,6 @@ class LLM:
 
     def __exit__(self, *_: object) -> None:
         self.close()
-
-    def _results(self, prompts: Sequence[Prompt], requests: list[Request]) -> list[Result]:
-        updates = self._run(requests)
-        results = list(map(self._result, prompts, requests, updates))
-        for index, update in enumerate(updates):
-            if update.failure is not None:
-                raise GenerationError(f"prompt {index} failed: {update.failure.message}", results)
-        return [result for result in results if result is not None]
 
     def _run(self, requests: list[Request]) -> list[Update]:
         updates = {}
@@ -174,6 +185,33 @@ class LLM:
             prompt_logprobs=scores.token_logprobs if scores else None,
             prompt_top_logprobs=scores.top_logprobs if scores else None,
         )
+
+
+def _answer(turn: Turn, update: Update) -> Result | None:
+    if update.usage is None:
+        return None
+    outputs = [_parsed(turn, output) for output in update.outputs]
+    return Result(turn.prompt, turn.request.prompt, outputs, update.usage)
+
+
+def _parsed(turn: Turn, output: Completion) -> Completion:
+    parser = turn.parser()
+    parser.feed(output)
+    return replace(
+        output,
+        text=parser.text,
+        reasoning=parser.reasoning,
+        tool_calls=parser.tool_calls,
+        finish_reason=parser.finish_reason,
+        stop_string=parser.stop_string,
+    )
+
+
+def _unless_failed(results: list[Result | None], updates: list[Update]) -> list[Result]:
+    for index, update in enumerate(updates):
+        if update.failure is not None:
+            raise GenerationError(f"prompt {index} failed: {update.failure.message}", results)
+    return [result for result in results if result is not None]
 
 
 def _listed(prompts: Any) -> list[Prompt]:

@@ -1,9 +1,9 @@
-"""Render a conversation through the model's chat template, which transformers runs sandboxed."""
+"""Render a conversation through the model's chat template, and lose none of its text."""
 
-import inspect
 import re
-from dataclasses import dataclass
-from datetime import date
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, Self
 
@@ -11,24 +11,25 @@ from jinja2 import TemplateSyntaxError
 
 from ...kernels.ops import StartupError
 from ...sampler.errors import RequestError
-from .messages import Chat, Message
+from .history import Folding, Layout, Said, said_in
+from .messages import EFFORTS, Chat, Effort
+from .parsers.symbols import Alphabet
+from .probes import SWITCHES, Content, ThinkingHabits, ToolHabits, hoists_system, turn_end
+from .sandbox import Entries, Sandbox
 from .tokenizer import Tokenizer
 
-FIXED_DATE = "2025-01-01"  # the real date would be a hidden input
-
-# transformers lets only plain data into its sandbox, so a macro stands in for its clock.
-_CLOCK = (
-    "{% macro strftime_now(format) %}{% set date = namespace(text=format) %}"
-    "{% for old, new in date_parts %}{% set date.text = date.text.replace(old, new) %}{% endfor %}"
-    "{{ date.text }}{% endmacro %}\n"
-)
-_DIRECTIVES = [*(f"%{letter}" for letter in "aAbBdDeFHIjmMpSTyY"), "%-d", "%-m"]
+_MARK = "9041{:07}7723"  # stands for a message's text; digits come through any filter
+_MARKS = re.compile(r"9041(\d{7})7723")
 
 
 @dataclass(frozen=True)
 class ChatTemplate:
-    source: str
-    tokenizer: Tokenizer
+    sandbox: Sandbox
+    layout: Layout
+    thinking: ThinkingHabits
+    turn_end: tuple[int, ...]
+    hoists_system: bool
+    always_split: bool  # reasoning from the answer, in a plain chat too
 
     @classmethod
     def load(
@@ -39,72 +40,129 @@ class ChatTemplate:
         reasoning_parser: str | None = None,
     ) -> Self | None:
         """`chosen` is a file or a template's text. None if there is no template at all."""
-        if tokenizer is None:
-            if chosen is not None:
-                raise StartupError("chat_template needs a tokenizer, and this model has none")
+        if tokenizer is None and chosen is not None:
+            raise StartupError("chat_template needs a tokenizer, and this model has none")
+        if tokenizer is None or (sandbox := _sandbox(tokenizer, chosen)) is None:
+            if tool_call_parser != "auto" or reasoning_parser is not None:
+                option = "reasoning_parser" if tool_call_parser == "auto" else "tool_call_parser"
+                raise StartupError(f"{option} needs a chat template; see --chat-template")
             return None
-        if chosen is None:
-            stored = tokenizer.pretrained.chat_template
-            source = stored.get("default") if isinstance(stored, dict) else stored
-            if not isinstance(source, str | None):
-                raise StartupError("the model's chat template is not text; see --chat-template")
-            return cls(source.removeprefix("\ufeff"), tokenizer) if source else None
-        template = cls(chosen if is_template(chosen) else _read(chosen), tokenizer)
-        try:
-            template.render(Chat.checked(messages=[{"role": "user", "content": "Hello"}]))
-        except RequestError as error:
-            if isinstance(error.__cause__, TemplateSyntaxError):
-                raise StartupError(
-                    f"chat_template is not valid Jinja: {error.__cause__}"
-                ) from error
-        return template
+        content = Content.probe(sandbox)
+        tools = ToolHabits.probe(sandbox, content, tool_call_parser)
+        always_split = reasoning_parser is not None
+        style = "auto" if reasoning_parser is None else reasoning_parser
+        thinking = ThinkingHabits.probe(sandbox, content, style, tools.syntax)
+        layout = Layout(content, tools, knows_developer="developer" in sandbox.source)
+        ends = turn_end(sandbox, content)
+        return cls(sandbox, layout, thinking, ends, hoists_system(sandbox, content), always_split)
 
-    def render(self, chat: Chat) -> str:
+    @property
+    def source(self) -> str:
+        return self.sandbox.source
+
+    @property
+    def tokenizer(self) -> Tokenizer:
+        return self.sandbox.tokenizer
+
+    @cached_property
+    def alphabet(self) -> Alphabet:
+        return Alphabet(self.tokenizer)
+
+    def splits(self, chat: Chat) -> bool:
+        """Whether the reply is split into reasoning, text and calls, even if no route asks."""
+        return self.always_split or not chat.is_plain
+
+    def render(self, chat: Chat, split: bool = False) -> str:
         if chat.add_generation_prompt and chat.continue_final_message:
             raise RequestError("continue_final_message", "rules out add_generation_prompt")
+        split = split or self.splits(chat)
         prompted = chat.add_generation_prompt
-        variables = self._variables(chat)
+        run = partial(
+            self.sandbox.run,
+            variables=self._variables(chat, split),
+            prompted=not chat.continue_final_message if prompted is None else prompted,
+            continued=chat.continue_final_message,
+        )
+        said = said_in(chat)
+        tools = [tool.shown for tool in chat.tools]
+        refusals = []
+        for folding in Folding:
+            if folding is Folding.NONE and split and self.hoists_system:
+                continue
+            try:
+                return self._whole(run, said, tools, folding)
+            except RequestError as refusal:
+                refusals.append(refusal)
+            if not (tools or any(each.role in ("system", "developer") for each in said)):
+                break
+        raise refusals[-1]
+
+    def _whole(
+        self, run: Callable[..., str], said: list[Said], tools: Entries, folding: Folding
+    ) -> str:
+        """Templates trim and quote texts, so marks in their place show whether each is there.
+
+        Text beside a call is exempt: some templates drop it as they drop reasoning.
+        """
+        layout = self.layout
+        instructions = layout.instructions(tools)
+        tools = [] if instructions else tools
+        text = run(layout.entries(said, instructions, folding), tools)
+        needed = {index for index, each in enumerate(said) if each.text.strip() and not each.calls}
+        marked = [
+            replace(each, text=_MARK.format(index) if each.text else "")
+            for index, each in enumerate(said)
+        ]
+        if instructions:
+            needed.add(len(said))
+            instructions = _MARK.format(len(said))
         try:
-            text: str = self.tokenizer.pretrained.apply_chat_template(
-                [self._entry(message) for message in chat.messages],
-                chat_template=_CLOCK * ("strftime_now" in self.source) + self.source,
-                add_generation_prompt=not chat.continue_final_message
-                if prompted is None
-                else prompted,
-                continue_final_message=chat.continue_final_message,
-                tokenize=False,
-                **variables,
-            )
-        except Exception as error:  # a template is a program, and can raise anything
-            raise RequestError("messages", f"the chat template refused them: {error}") from error
+            shown = run(layout.entries(marked, instructions, folding), tools[:1])
+        except RequestError:  # it reads the texts, and will not take marks for them
+            return text
+        if lost := needed - set(map(int, _MARKS.findall(shown))):
+            if (index := min(lost)) == len(said):
+                raise RequestError("tools", "the chat template leaves no place to describe them")
+            problem = f"the chat template leaves out the text of this {said[index].role} message"
+            raise RequestError("messages", f"at messages[{index}]: {problem}")
         return text
 
-    def _entry(self, message: Message) -> dict[str, str]:
-        # Few templates know OpenAI's newer name for the system role.
-        renamed = message.role == "developer" and "developer" not in self.source
-        text = "\n".join(part.text for part in message.content)
-        entry = {"role": "system" if renamed else message.role, "content": text}
-        return entry if message.name is None else {**entry, "name": message.name}
+    def _variables(self, chat: Chat, split: bool) -> dict[str, Any]:
+        effort = chat.reasoning_effort if split else None
+        variables = {} if effort is None else self._for_effort(effort)
+        for name, value in chat.chat_template_kwargs.items():
+            unused = name in SWITCHES and name not in self.sandbox.words
+            if value is None or (unused and value is False and not self.thinking.unasked):
+                continue
+            self.sandbox.check_variable(name)
+            variables[name] = value
+        return variables
 
-    def _variables(self, chat: Chat) -> dict[str, Any]:
-        # These travel as keywords, so none may be taken for an argument, least of all a template.
-        arguments = inspect.signature(self.tokenizer.pretrained.apply_chat_template).parameters
-        reserved = {*arguments, "self", "messages", "conversations", "date_parts"}
-        given = {name: v for name, v in chat.chat_template_kwargs.items() if v is not None}
-        known = {*re.findall(r"\w+", self.source), "today"}
-        for name in given:
-            if name in reserved:
-                raise RequestError("chat_template_kwargs", f"cannot set {name}")
-            if name not in known:
-                raise RequestError("chat_template_kwargs", f"the template does not use {name}")
-        try:
-            today = date.fromisoformat(given.get("today", FIXED_DATE))
-        except (TypeError, ValueError):
-            raise RequestError(
-                "chat_template_kwargs", f"today must look like {FIXED_DATE}"
-            ) from None
-        parts = [[directive, today.strftime(directive)] for directive in _DIRECTIVES]
-        return {**given, "date_parts": parts}
+    def _for_effort(self, effort: Effort) -> dict[str, Any]:
+        """The template's own switch, and the nearest of its own levels: of two, the higher."""
+        variables: dict[str, Any] = dict.fromkeys(self.thinking.switches, effort != "none")
+        levels = [each for each in self.thinking.efforts if each != "none" or effort == "none"]
+        if levels:
+            variables["reasoning_effort"] = min(
+                reversed(levels), key=lambda each: abs(EFFORTS.index(each) - EFFORTS.index(effort))
+            )
+        return variables
+
+
+def _sandbox(tokenizer: Tokenizer, chosen: str | None) -> Sandbox | None:
+    if chosen is None:
+        stored = tokenizer.pretrained.chat_template
+        source = stored.get("default") if isinstance(stored, dict) else stored
+        if not isinstance(source, str | None):
+            raise StartupError("the model's chat template is not text; see --chat-template")
+        return Sandbox(source.removeprefix("\ufeff"), tokenizer) if source else None
+    sandbox = Sandbox(chosen if is_template(chosen) else _read(chosen), tokenizer)
+    try:
+        sandbox.run([{"role": "user", "content": "Hello"}])
+    except RequestError as error:
+        if isinstance(error.__cause__, TemplateSyntaxError):
+            raise StartupError(f"chat_template is not valid Jinja: {error.__cause__}") from error
+    return sandbox
 
 
 def is_template(chosen: str) -> bool:

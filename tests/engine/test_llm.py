@@ -1,13 +1,16 @@
 """The public `LLM`, on a tiny model."""
 
+import json
 import math
 import shutil
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
+import jsonschema
 import numpy as np
 import pytest
 import torch
+from dialects import TEMPLATES
 from models import TINY_LENGTH, random_tokens
 from safetensors.torch import load_file, save_file
 from traffic import crowd, generate, promised, record_steps
@@ -239,3 +242,59 @@ def test_news_that_is_held_back_comes_in_fewer_chunks_and_none_is_lost(tiny_llam
     [whole] = llm.generate([[5]], params)[0].outputs
     assert [chunk.token_ids for chunk in chunks] == [whole.token_ids[:10], whole.token_ids[10:]]
     assert "".join(chunk.text for chunk in chunks) == whole.text
+
+
+FLAGS = {
+    "type": "object",
+    "properties": {"on": {"type": "boolean"}, "level": {"enum": [1, 2, 3]}},
+    "required": ["on", "level"],
+    "additionalProperties": False,
+}
+TOOLS = [
+    {"type": "function", "function": {"name": name, "parameters": FLAGS, "strict": True}}
+    for name in ("set", "unset")
+]
+
+
+def test_an_agents_run_is_the_same_alone_under_load_and_with_speculation(tiny_llama, device):
+    def run(llm, others):
+        messages = [{"role": "user", "content": "Set it."}]
+        outputs = []
+        for _ in range(2):
+            params = SamplingParams(
+                seed=list(range(1 + others)), thinking_token_budget=6, logprobs=0
+            )
+            asked = {"tools": TOOLS, "tool_choice": "required", "parallel_tool_calls": False}
+            [output] = llm.chat([messages] * (1 + others), params, **asked)[0].outputs
+            [call] = output.tool_calls
+            messages.append(
+                {"role": "assistant", "reasoning": output.reasoning, "tool_calls": [call]}
+            )
+            messages.append({"role": "tool", "tool_call_id": call.id, "content": "Done."})
+            outputs.append(output)
+        return outputs
+
+    options = {"chat_template": TEMPLATES["hermes"] + "<think>", "kv_cache_tokens": 8192}
+    with LLM(tiny_llama, device=device, **options) as llm:
+        alone = run(llm, others=0)
+        assert run(llm, others=3) == alone
+    with LLM(tiny_llama, device=device, spec_method="ngram", **options) as llm:
+        assert run(llm, others=1) == alone
+        assert llm.engine.stats.accepted_guesses > 0
+    for output in alone:
+        assert output.reasoning and (output.text, output.finish_reason) == ("", "tool_calls")
+        jsonschema.validate(json.loads(output.tool_calls[0].arguments), FLAGS)
+
+
+def test_a_chat_ends_with_the_turn_even_if_that_is_not_eos(tiny_llama):
+    template = "{% for m in messages %}{{ m.role }}:{{ m.content }}<pad>{% endfor %}"
+    params = SamplingParams(logit_bias={0: 100}, max_tokens=3)
+    with LLM(tiny_llama, device="cpu", chat_template=template) as llm:
+        [chat] = llm.chat([{"role": "user", "content": "Hi"}], params)[0].outputs
+        assert (chat.token_ids, chat.finish_reason, chat.tool_calls) == ([0], "stop", [])
+        assert llm.generate("Hi", params)[0].outputs[0].token_ids == [0, 0, 0]
+
+
+def test_too_many_messages_are_refused_before_any_is_read(llm):
+    with pytest.raises(RequestError, match="messages: has 20001 messages; the limit is 20000"):
+        llm.chat([{"role": "none"}] * 20_001)

@@ -115,7 +115,7 @@ class Place(NamedTuple):
             and (drawn > self.stages.min_tokens or named[target].kind != "stop")
         ]
         if not found:
-            settled = len(text) if last else min(_may_start(each, text) for each in stage.exits)
+            settled = len(text) if last else min(may_start(each, text) for each in stage.exits)
             pieces.append((stage, text[:settled]))
             return None, text[settled:]
         start, marker = min(found)
@@ -134,7 +134,7 @@ def _at_start(stage: Stage, text: str, last: bool) -> tuple[str | None, str]:
     return stage.otherwise, rest if stage.trims else text
 
 
-def _may_start(marker: str, text: str) -> int:
+def may_start(marker: str, text: str) -> int:
     """Where the longest ending of the text starts that could grow into the marker."""
     start = text.find(marker[0], max(0, len(text) - len(marker) + 1))
     while start >= 0 and not marker.startswith(text[start:]):

@@ -1,0 +1,73 @@
+"""The grammar of a turn's calls, from just after their marker to the reply's end."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+
+from ....sampler.errors import RequestError
+from ....sampler.grammar.formats import Grammar
+from ....sampler.grammar.limits import Budget
+from ....sampler.grammar.native import to_json
+from ....sampler.grammar.schema.convert import schema_rule
+from ..tools import Function
+from .lark import NOTHING, Lark, either
+from .pairs import StrictPairs, any_pairs
+from .shapes import arguments_schema
+from .symbols import Alphabet
+from .syntaxes import Syntax
+
+
+def trigger(syntax: Syntax, alphabet: Alphabet) -> tuple[str, str]:
+    """The marker's symbols that commit a reply to a call, and those that are left to the grammar.
+
+    A grammar starts between tokens, and the last ">" of a marker in plain text usually shares its
+    token with what follows.
+    """
+    symbols = alphabet.spell(syntax.marker)
+    if symbols.endswith(">") and syntax.marker not in alphabet.added:
+        return symbols[:-1], ">"
+    return symbols, ""
+
+
+def calls_grammar(
+    syntax: Syntax, alphabet: Alphabet, functions: Sequence[Function], parallel: bool
+) -> Grammar:
+    lark = Lark(alphabet)
+    budget = Budget()
+    names = defaultdict(list)  # by the rule of their arguments, which many share
+    for function in functions:
+        try:
+            names[_arguments(lark, syntax, function, budget)].append(to_json(function.name))
+        except ValueError as error:
+            raise unenforceable(function, str(error)) from None
+        except RecursionError:
+            raise unenforceable(function, "it is nested too deeply") from None
+    middle = lark.markup(syntax.middle)
+    calls = [f"{either(*named)} {middle} {arguments}" for arguments, named in names.items()]
+    try:
+        call = lark.rule(f"{either(*calls)} {_optional(syntax.after_arguments)}")
+    except ValueError as error:
+        raise RequestError("tools", str(error)) from None
+    more = f"({lark.markup(syntax.next)} {call})*" if parallel and syntax.next else NOTHING
+    opening = lark.literal(trigger(syntax, alphabet)[1]), _optional(syntax.after_marker)
+    # A model that ends its last line must not be driven by that into another call.
+    closing = either(lark.markup(syntax.last), lark.markup(syntax.last + "\n"))
+    parts = *opening, lark.markup(syntax.first), call, more, closing
+    return Grammar(lark.source(" ".join(parts)), "tools")
+
+
+def unenforceable(function: Function, problem: str) -> RequestError:
+    return RequestError("tools", f"the strict schema of {function.name} is refused: {problem}")
+
+
+def _arguments(lark: Lark, syntax: Syntax, function: Function, budget: Budget) -> str:
+    schema = arguments_schema(function)
+    if syntax.pairs is None:
+        return lark.rule(schema_rule(schema, budget))
+    if not function.strict:
+        return lark.rule(any_pairs(lark, syntax.pairs))
+    schema_rule(schema, budget)  # which refuses what is not a schema at all
+    return lark.rule(StrictPairs(lark, syntax.pairs, schema, budget).arguments())
+
+
+def _optional(regex: str) -> str:
+    return f"/{regex}/?" if regex else NOTHING
