@@ -18,6 +18,7 @@ MAX_CHOICES = 128
 MAX_LOGPROBS = 20
 MAX_STOPS = 256
 MAX_STOP_LENGTH = 1024
+_LEAST_TOP_P = 1e-6  # keeps the best token alone, as any smaller top-p does
 
 Bias = Annotated[float, Field(ge=-100, le=100)]
 CacheSalt = Annotated[str, Field(min_length=1, max_length=1024)]
@@ -123,7 +124,7 @@ class SamplingParams(Options):
     top_k: PerPrompt[Annotated[int, Field(ge=-1)]] = 0
     top_p: PerPrompt[Fraction] = 1.0
     top_p_decay: PerPrompt[Annotated[float, Field(gt=0, le=1)]] = 1.0
-    top_p_min: PerPrompt[Fraction] = 1e-6
+    top_p_min: PerPrompt[Fraction] = _LEAST_TOP_P
     top_p_reset_ids: PerPrompt[TokenId] | None = None
 
     repetition_penalty: PerPrompt[Annotated[float, Field(gt=0)]] = 1.0
@@ -226,7 +227,11 @@ class SamplingParams(Options):
         columns = {name: self._column(name, prompts) for name in names}
         columns["seed"] = [resolve_seed(seed) for seed in columns["seed"]]
         columns["beam_width"] = [self.width] * prompts
-        return [Sampling(*row) for row in zip(*columns.values(), strict=True)]
+        samplings = [Sampling(*row) for row in zip(*columns.values(), strict=True)]
+        for sampling in samplings:
+            if sampling.echo and sampling.logprobs is not None:
+                _check_prompt_scores(sampling)
+        return samplings
 
     def _column(self, name: str, prompts: int) -> list[Any]:
         value = getattr(self, name)
@@ -238,3 +243,26 @@ class SamplingParams(Options):
             raise RequestError(name, f"has {len(value)} values for {prompts} prompts")
         default = SamplingParams.model_fields[name].default
         return [default if item is None else item for item in value]
+
+
+def _check_prompt_scores(sampling: Sampling) -> None:
+    """A prompt's processed logprobs must be those that generating its tokens would have given.
+
+    So no setting may depend on the tokens before, or on where the prompt ends.
+    """
+    if sampling.logprobs_mode == "raw":
+        return
+    in_use = {
+        "repetition_penalty": sampling.repetition_penalty != 1,
+        "frequency_penalty": sampling.frequency_penalty != 0,
+        "presence_penalty": sampling.presence_penalty != 0,
+        "top_p_decay": sampling.top_p_decay != 1,
+        "top_p_min": sampling.top_p_min > max(sampling.top_p, _LEAST_TOP_P),
+        "min_tokens": sampling.min_tokens > 0,
+    }
+    if sampling.grammar is not None:
+        in_use[sampling.grammar.param] = True
+    for name, used in in_use.items():
+        if used:
+            problem = "cannot be applied to a prompt, as echo with processed logprobs would need"
+            raise RequestError(name, f'{problem}; leave it out, or use logprobs_mode "raw"')

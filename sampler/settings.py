@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ..kernels.ops import ENDS, Settings
+from ..kernels.ops import ENDS, PROMPT_TOO, Settings
 from .params import Sampling
 
 DTYPES: Settings[Any] = Settings._make([np.int64, *[np.float32] * 8, *[np.int32] * 10])
@@ -18,6 +18,8 @@ _HUGE = 1e30
 
 def slot_settings(sampling: Sampling, prompt_length: int, vocabulary: int) -> Settings[float]:
     temperature = sampling.temperature and max(sampling.temperature, _TINY)
+    if sampling.beam_width > 1:  # beams are ranked, and not drawn
+        temperature = 1.0
     top_k = sampling.top_k if 0 < sampling.top_k < vocabulary else 0
     top_p_moves = sampling.top_p_decay < 1
     truncated = temperature > 0 and (
@@ -45,7 +47,7 @@ def slot_settings(sampling: Sampling, prompt_length: int, vocabulary: int) -> Se
         count_from=prompt_length if ignored is None else min(ignored, prompt_length),
         min_length=prompt_length + sampling.min_tokens,
         logprobs=(0 if sampling.ranked else -1) if sampling.logprobs is None else sampling.logprobs,
-        processed=processed,
+        processed=PROMPT_TOO if processed and sampling.echo else processed,
         marked=penalties != (1, 0, 0) or sampling.min_tokens > 0,
         biased=bool(sampling.logit_bias) or sampling.allowed_token_ids is not None,
         staged=truncated or processed,

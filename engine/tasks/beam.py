@@ -40,7 +40,7 @@ class BeamSearch(Task):
         # Enough that `width` go on even if each beam's best continuations all end the reply.
         self._candidates = max(2, 1 + len(choice.endings)) * self._width
         top = min(max(self._candidates, sampling.logprobs or 0), MAX_TOP)
-        self._settings = replace(sampling, temperature=1.0, logprobs=top, logprobs_mode="processed")
+        self._settings = replace(sampling, logprobs=top, logprobs_mode="processed")
         root = Sequence(list(request.prompt), last, last + request.max_tokens, salt)
         root.run_ahead(False)
         self._live = {root: Beam(root, choice)}  # best first
@@ -53,9 +53,7 @@ class BeamSearch(Task):
             self.sequences.insert(0, scoring(list(request.prompt), 1, salt))
 
     def sampling(self, sequence: Sequence) -> Sampling:
-        if sequence in self._live:
-            return self._settings
-        return replace(self.request.sampling, temperature=1.0)  # as the beams' logprobs have it
+        return self._settings if sequence in self._live else self.request.sampling
 
     def rule(self, sequence: Sequence) -> Guide | Ban | None:
         course = self._live[sequence].choice.course if sequence in self._live else None

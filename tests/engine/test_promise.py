@@ -326,6 +326,40 @@ def test_echoing_generated_ids_returns_the_generated_logprobs(quiet):
         assert scored.prompt_top_logprobs[len(prompt) :] == choice.top_logprobs
 
 
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"temperature": 0.5},
+        {"temperature": 0},
+        {"temperature": 1.3, "top_k": 40, "top_p": 0.9, "min_p": 0.01, "logit_bias": {7: 2.0}},
+        {"allowed_token_ids": list(range(5, 90)), "top_p": 0.8},
+        {"beam_width": 2, "temperature": 0},
+    ],
+    ids=lambda fields: "-".join(fields),
+)
+def test_echoing_returns_the_generated_processed_logprobs_too(quiet, fields):
+    prompt = random_tokens(0, 60)
+    fields = {"echo": True, "logprobs": 3, "logprobs_mode": "processed", **fields}
+    [result] = quiet.generate([prompt], SamplingParams(max_tokens=12, ignore_eos=True, **fields))
+    [choice] = result.outputs
+    [scored] = quiet.generate([prompt + choice.token_ids], SamplingParams(max_tokens=0, **fields))
+    assert scored.prompt_logprobs == result.prompt_logprobs + choice.token_logprobs
+    assert scored.prompt_top_logprobs == result.prompt_top_logprobs + choice.top_logprobs
+
+
+def test_a_call_with_many_prompts_holds_up_no_other(quiet):
+    engine = quiet.engine
+    short = SamplingParams(max_tokens=1)
+    slots = engine.runner.capacity.sequences
+    for _ in range(4 * slots):
+        engine.add(replace(traffic.admit(quiet, [5], short), call=-1))
+    engine.add(last := traffic.admit(quiet, [6], short))
+    engine.step()
+    scheduled = list(engine.milestones.scheduled)
+    engine.reset()
+    assert scheduled.index(last.id) == slots // 4
+
+
 def test_the_same_comparison_sees_differences_without_deterministic_mode(options, quiet):
     if options["device"] == "cuda" and "load_format" not in options:
         pytest.skip("cuBLAS has no reason to split such narrow products")

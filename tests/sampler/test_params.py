@@ -138,3 +138,26 @@ def test_an_error_keeps_its_code_across_processes():
     error = pickle.loads(pickle.dumps(RequestError("prompt", "is long", "context_length_exceeded")))
     assert (str(error), error.param) == ("prompt: is long", "prompt")
     assert error.code == "context_length_exceeded"
+
+
+@pytest.mark.parametrize(
+    "setting",
+    [
+        {"repetition_penalty": 1.1},
+        {"frequency_penalty": [0, 0.1]},
+        {"presence_penalty": -0.1},
+        {"top_p_decay": 0.9},
+        {"top_p_min": 0.6},
+        {"min_tokens": 1},
+        {"structured_outputs": {"regex": "a"}},
+        {"response_format": {"type": "json_object"}},
+    ],
+    ids=str,
+)
+def test_what_a_prompts_processed_logprobs_cannot_follow_is_refused_by_name(setting):
+    fields = {"echo": True, "logprobs": 0, "logprobs_mode": "processed", "top_p": 0.5, **setting}
+    with pytest.raises(RequestError, match="cannot be applied to a prompt") as refusal:
+        SamplingParams(**fields).per_prompt(2)
+    assert [refusal.value.param] == list(setting)
+    for change in {"echo": False}, {"logprobs": None}, {"logprobs_mode": "raw"}:
+        assert len(SamplingParams(**fields | change).per_prompt(2)) == 2

@@ -3,7 +3,7 @@
 import pytest
 import torch
 from harness import Bench, noise, ops_for, sampling
-from sampler_cases import everything_read, random_rows
+from sampler_cases import everything_read, prompts_read, random_rows
 
 VOCABULARY = 50_257
 STATEFUL = sampling(
@@ -95,3 +95,4 @@ def test_the_cpu_and_the_gpu_agree_bit_for_bit(vocabulary, dtype):
     for seed in range(2):
         shape = {"seed": seed, "vocabulary": vocabulary, "rows": 96, "dtype": dtype}
         assert everything_read(ops_for("cuda"), **shape) == everything_read(ops_for("cpu"), **shape)
+    assert prompts_read(ops_for("cuda"), vocabulary) == prompts_read(ops_for("cpu"), vocabulary)

@@ -155,7 +155,7 @@ def test_tiny_temperatures_tend_to_greedy(smol):
     )
 
 
-def test_filtered_tokens_are_left_out_and_prompt_logprobs_are_unfiltered(smol):
+def test_filtered_tokens_are_left_out_and_a_prompts_have_no_probability(smol):
     fields = {
         "echo": True,
         "top_k": 1,
@@ -163,8 +163,10 @@ def test_filtered_tokens_are_left_out_and_prompt_logprobs_are_unfiltered(smol):
         "max_tokens": 2,
         "logprobs_mode": "processed",
     }
-    tops = smol.choice(prompt="Tea is hot.", **fields)["logprobs"]["top_logprobs"]
-    assert min(map(len, tops[1:5])) >= 5
+    logprobs = smol.choice(prompt="Tea is hot.", **fields)["logprobs"]
+    tops = logprobs["top_logprobs"]
+    assert {0, -9999} >= {value for top in tops[1:5] for value in top.values()}
+    assert min(logprobs["token_logprobs"][1:5]) == -9999
     assert [list(top.values()) for top in tops[5:]] == [[0], [0]]
 
 

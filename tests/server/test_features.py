@@ -74,10 +74,11 @@ def test_a_character_of_several_tokens_is_whole_or_cut_alike_in_a_stream(smol):
 
 
 def test_a_grammar_that_allows_one_token_gives_finite_logprobs(smol):
-    body = {"prompt": "Tea is hot.", "echo": True, "logprobs": 5, "logprobs_mode": "processed"}
+    body = {"prompt": "Tea is hot.", "logprobs": 5, "logprobs_mode": "processed"}
     logprobs = smol.choice(**body, structured_outputs={"regex": "7"})["logprobs"]
-    assert logprobs["top_logprobs"][5:] == [{"7": 0.0}, {"<|im_end|>": 0.0}]
-    assert min(map(len, logprobs["top_logprobs"][1:5])) >= 5
+    assert logprobs["top_logprobs"] == [{"7": 0.0}, {"<|im_end|>": 0.0}]
+    echoed = smol.post(COMPLETIONS, body | {"echo": True, "structured_outputs": {"regex": "7"}})
+    assert (echoed.status_code, echoed.json()["error"]["param"]) == (400, "structured_outputs")
 
 
 @pytest.mark.parametrize(
