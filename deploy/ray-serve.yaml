@@ -5,6 +5,10 @@
 #   python -m isotoken.server.cluster.head
 #   serve run --address auto deploy/ray-serve.yaml
 #
+# On every other node, before Ray starts, so that its proxy answers Java's HTTP client too:
+#
+#   export RAY_SERVE_HTTP_PROXY_CALLBACK_IMPORT_PATH=isotoken.server.cluster.proxy:configure
+#
 # The head of a plain `ray start --head`, or of `serve run` without an address, loads Ray's
 # usage-statistics module, which queries cloud metadata addresses even when statistics are off.
 proxy_location: EveryNode

@@ -1,6 +1,7 @@
 """The package installs whole, and its layers import one way."""
 
 import ast
+import functools
 import graphlib
 import importlib.util
 import re
@@ -38,6 +39,7 @@ def test_imports_run_one_way_and_reach_the_kernels_only_through_ops():
                     assert module in ("ops", "errors"), path
 
 
+@functools.cache
 def import_graph():
     """Every import counts, even one inside a function or under TYPE_CHECKING."""
     names = {path: ".".join(["isotoken", *path.with_suffix("").parts]) for path in SOURCES}

@@ -2,7 +2,7 @@
 
 import time
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from prometheus_client import (
     CollectorRegistry,
@@ -13,8 +13,10 @@ from prometheus_client import (
     generate_latest,
 )
 
-from ...engine.request import Update
 from ...engine.stats import Stats
+
+if TYPE_CHECKING:  # it imports torch
+    from ...engine.request import Update
 
 Metric = TypeVar("Metric", Counter, Gauge, Histogram)
 
@@ -93,7 +95,7 @@ class Metrics:
         stopwatch.first_token = time.monotonic()
         self._first_token.observe(stopwatch.first_token - stopwatch.arrived)
 
-    def update(self, stopwatch: Stopwatch, update: Update, candidates: int) -> None:
+    def update(self, stopwatch: Stopwatch, update: "Update", candidates: int) -> None:
         for output in update.outputs:
             if output.finish_reason is not None:
                 self._finished[output.finish_reason].inc()

@@ -1,29 +1,35 @@
-"""The Ray Serve application: `FrontDoor` and `Engine` deployments, and the calls between them."""
+"""The Ray Serve application: `FrontDoor` and `Engine` deployments, and the calls between them.
+
+Building it imports no torch, and a replica imports its own while its engine's process starts.
+"""
+
+from __future__ import annotations
 
 import asyncio
-import gc
 import logging
 import os
 from collections.abc import AsyncGenerator
 from contextlib import AsyncExitStack, aclosing
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import ray
-from fastapi import FastAPI
 from prometheus_client import Metric
 from ray import serve
 from ray.exceptions import ObjectLostError, RayActorError
 from ray.serve.exceptions import DeploymentUnavailableError
 
-from ...engine.intake import Intake
-from ...engine.request import Update
 from ...kernels.errors import StartupError
+from ..bridge.process import engine_process, starting
 from ..logs import configure_logging
 from .calls import Call, Identity, Lost
-from .door import Door
 from .metrics import labelled
 from .options import ClusterConfig
-from .replica import running_replica
+
+if TYPE_CHECKING:
+    from fastapi import FastAPI
+
+    from ...engine.intake import Intake
+    from ...engine.request import Update
 
 _log = logging.getLogger(__name__)
 
@@ -59,10 +65,13 @@ class Engine:
         given = len(ray.get_gpu_ids())
         if given < wanted:
             raise StartupError(f"Engine's ray_actor_options need num_gpus: {wanted}, not {given}")
-        self._replica = await self._stack.enter_async_context(running_replica(config))
+        streams = await self._stack.enter_async_context(engine_process())
+        with starting():
+            from .replica import Replica
+
+            self._replica = await Replica.open(config, streams)
         self._stack.callback(asyncio.create_task(self._relay()).cancel)
         await self._advertise(self._replica.identity.fingerprint)
-        gc.freeze()
 
     async def __del__(self) -> None:
         await self._stack.aclose()
@@ -98,9 +107,10 @@ class Engine:
 class FrontDoor:
     async def __init__(self, config: ClusterConfig, engines: Any) -> None:  # type: ignore[misc]
         configure_logging()
+        with starting():
+            from .door import Door
         self._door = await Door.open(_Handles(engines), config)
         self._watching = asyncio.create_task(self._door.watch())
-        gc.freeze()
 
     def __serve_build_asgi_app__(self) -> FastAPI:
         return self._door.app

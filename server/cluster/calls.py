@@ -1,13 +1,16 @@
 """What passes between a front door and the replicas."""
 
+from __future__ import annotations
+
 from collections.abc import AsyncGenerator
 from dataclasses import dataclass, field
-from typing import Protocol
+from typing import TYPE_CHECKING, Protocol
 
 from prometheus_client import Metric
 
-from ...engine.intake import Intake
-from ...engine.request import Request, Update
+if TYPE_CHECKING:  # they import torch
+    from ...engine.intake import Intake
+    from ...engine.request import Request, Update
 
 
 @dataclass(frozen=True, order=True)

@@ -9,6 +9,8 @@ import os
 import sys
 from unittest.mock import patch
 
+from . import proxy
+
 _DASHBOARD_FLAGS = "--include-dashboard", "--dashboard-host", "--dashboard-port"
 
 
@@ -16,6 +18,7 @@ def main(flags: list[str]) -> None:
     if any(flag.startswith(_DASHBOARD_FLAGS) for flag in flags):
         sys.exit("this head has no dashboard; for one, use `ray start --head`")
     os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
+    os.environ.setdefault(proxy.VARIABLE, f"{proxy.__name__}:configure")
     try:
         from ray.scripts.scripts import start
     except ModuleNotFoundError as error:

@@ -5,8 +5,8 @@ import itertools
 import sys
 import time
 from collections.abc import AsyncGenerator, AsyncIterator
-from contextlib import asynccontextmanager
 from dataclasses import replace
+from typing import Self
 
 from ...engine.intake import Intake
 from ...engine.request import Failure, Update
@@ -15,7 +15,7 @@ from ..api.render import joined
 from ..bridge import channel
 from ..bridge.bridge import Bridge
 from ..bridge.metrics import Metrics
-from ..bridge.process import Streams, engine_process
+from ..bridge.process import Streams
 from .calls import Call, Identity
 from .options import ClusterConfig
 
@@ -33,6 +33,18 @@ class Replica:
         self.bridge = Bridge(streams, self.metrics, capacity=sys.maxsize)  # the doors set the limit
         self._ids = itertools.count()  # each door numbers its own requests from 0
         self._next_turn = 0.0
+
+    @classmethod
+    async def open(cls, config: ClusterConfig, streams: Streams) -> Self:
+        """The caller runs `bridge.relay`, which returns if the engine dies."""
+        engine = config.engine
+        reader, writer = streams
+        writer.write(channel.frame(engine))
+        intake = await channel.receive_while_starting(reader)
+        provenance = await channel.receive_while_starting(reader)
+        name = config.served_model_name or engine.model
+        identity = Identity(name, provenance.fingerprint, engine.max_num_seqs, provenance.earlier)
+        return cls(identity, intake, streams)
 
     async def generate(self, call: Call) -> AsyncGenerator[list[Update], None]:
         """Yields an empty list once the request is taken, and then its updates.
@@ -73,17 +85,3 @@ async def _collect(updates: AsyncIterator[Update], id_: int, ready: asyncio.Queu
     except ApiError as error:  # the request's own failure, which would recur on any replica
         shape = error.reply["error"]
         ready.put_nowait(Update(id_, failure=Failure(shape["message"], shape["param"])))
-
-
-@asynccontextmanager
-async def running_replica(config: ClusterConfig) -> AsyncIterator[Replica]:
-    """The caller runs `bridge.relay`, which returns if the engine dies."""
-    engine = config.engine
-    async with engine_process() as streams:
-        reader, writer = streams
-        writer.write(channel.frame(engine))
-        intake = await channel.receive_while_starting(reader)
-        provenance = await channel.receive_while_starting(reader)
-        name = config.served_model_name or engine.model
-        identity = Identity(name, provenance.fingerprint, engine.max_num_seqs, provenance.earlier)
-        yield Replica(identity, intake, streams)

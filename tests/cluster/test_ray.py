@@ -1,5 +1,6 @@
 """One real Ray cluster with two replicas. The last tests end them, so the order matters."""
 
+import gzip
 import json
 import shutil
 import time
@@ -117,6 +118,14 @@ def test_errors_keep_their_shape_and_the_key_is_required(cluster):
     assert outcome(cluster.post(COMPLETIONS, dead_end)) == (400, "allowed_token_ids")
     for route, status in ("/v1/models", 401), ("/health", 200), ("/metrics", 200):
         assert cluster.http.get(route, headers={"Authorization": "none"}).status_code == status
+
+
+def test_the_proxy_passes_on_a_gzip_body_that_comes_with_an_offer_of_http2(cluster):
+    headers = {"Content-Type": "application/json", "Content-Encoding": "gzip", "X-Seed": "9"}
+    headers |= {"Connection": "Upgrade, HTTP2-Settings", "Upgrade": "h2c", "HTTP2-Settings": ""}
+    content = gzip.compress(b'{"prompt": "a", "max_tokens": 1}')
+    response = cluster.http.post(COMPLETIONS, content=content, headers=headers)
+    assert response.raise_for_status().json()["choices"][0]["seed"] == 9
 
 
 def test_a_client_that_leaves_frees_its_work(cluster):
