@@ -189,5 +189,5 @@ def _cap(config: Any, name: str) -> float | None:
 
 def _activation(name: str) -> Activation:
     if name not in _ACTIVATIONS:
-        raise unsupported(f"the activation {name}")
+        raise unsupported(f"the activation {name!r}")
     return _ACTIVATIONS[name]

@@ -13,6 +13,13 @@ from ...kernels.ops import StartupError
 from ..checkpoint.files import ModelFiles, refuse_pointer
 
 _VOCABULARY_FILES = "tokenizer.json", "tokenizer.model", "vocab.json", "tekken.json"
+_TEXT_FILES = (
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "chat_template.jinja",
+)
 
 # Tekken is the vocabulary of Mistral's models since Nemo. These tokens tell it from any other.
 _TEKKEN_SAMPLE = {1256: "ĠĠ", 1257: "Ġt", 1258: "er", 1278: "Ġthe", 2000: "Ġ`"}
@@ -34,7 +41,11 @@ def load_pretrained(files: ModelFiles, config: Any) -> Any:
     refuse_pointer(files.folder / source)
     if source == "tokenizer.model" and not _reads_sentencepiece():
         raise StartupError("a tokenizer.model alone needs `pip install sentencepiece protobuf`")
-    pretrained = _from_tekken(files) if source == "tekken.json" else _from_files(files, config)
+    try:
+        pretrained = _from_tekken(files) if source == "tekken.json" else _from_files(files, config)
+    except (json.JSONDecodeError, UnicodeDecodeError):
+        _name_unreadable(files)
+        raise
     if files.json("tokenizer_config.json").get("fix_mistral_regex") is not False:
         _mend_tekken(pretrained.backend_tokenizer)
     if not pretrained.chat_template:  # a model that also takes images may keep it here alone
@@ -45,6 +56,17 @@ def load_pretrained(files: ModelFiles, config: Any) -> Any:
 def decoder_json(pretrained: Any) -> str:
     decoder = pretrained.backend_tokenizer.decoder
     return str(decoder.__getstate__().decode()) if decoder else ""
+
+
+def _name_unreadable(files: ModelFiles) -> None:
+    """transformers does not say which file it could not read."""
+    for name in sorted(files.listed.intersection(_TEXT_FILES)):
+        try:
+            text = (files.folder / name).read_text("utf-8")
+            if name.endswith(".json"):
+                json.loads(text)
+        except ValueError as error:
+            raise StartupError(f"{name} cannot be read: {error}") from error
 
 
 def _from_files(files: ModelFiles, config: Any) -> Any:

@@ -342,6 +342,23 @@ def test_a_git_lfs_pointer_is_recognised(folder, name):
     assert f"{name} is only a Git LFS pointer" in refusal(folder)
 
 
+@pytest.mark.parametrize(
+    "name", ["config.json", "tokenizer.json", "tokenizer_config.json", "special_tokens_map.json"]
+)
+def test_a_json_file_that_was_spoilt_by_hand_is_named(folder, name):
+    (folder / name).write_text('{"bos_token": "<s>",}')
+    assert name in refusal(folder) and "line 1 column" in refusal(folder)
+
+
+@pytest.mark.parametrize(
+    ("name", "encoding"),
+    [("tokenizer_config.json", "utf-8-sig"), ("chat_template.jinja", "utf-16")],
+)
+def test_an_encoding_that_transformers_cannot_read_is_named_with_its_file(folder, name, encoding):
+    (folder / name).write_text("{}", encoding)
+    assert f"{name} cannot be read" in refusal(folder)
+
+
 def test_a_file_is_not_taken_for_a_name_on_the_hub(folder):
     assert "is a file: give a folder" in refusal(folder / SINGLE)
 
