@@ -8,6 +8,7 @@ import re
 import shutil
 import subprocess
 import sys
+import tomllib
 from collections import Counter
 from pathlib import Path
 
@@ -87,6 +88,11 @@ def test_our_kernels_folder_does_not_shadow_hugging_faces_package(tmp_path):
     )
     found = subprocess.check_output([sys.executable, "-S", "-c", script], cwd=ROOT, text=True)
     assert found.startswith(str(tmp_path))
+
+
+def test_pyproject_lists_every_package():
+    listed = tomllib.loads((ROOT / "pyproject.toml").read_text())["tool"]["setuptools"]["packages"]
+    assert set(listed) == {"isotoken", *(".".join(["isotoken", *p.parent.parts]) for p in SOURCES)}
 
 
 @pytest.fixture(scope="module")
