@@ -4,11 +4,13 @@ from dataclasses import replace
 from typing import NamedTuple
 
 import pytest
+from dialects import TEMPLATES
 from models import random_tokens, write_draft
 from traffic import admit, crowd, promised, record_steps
 
 from isotoken import LLM, SamplingParams
 from isotoken.engine.grammar.masks import Masks
+from isotoken.engine.text.messages import Chat
 from isotoken.sampler.grammar.matcher import Grammars
 
 EOS = 2
@@ -17,6 +19,13 @@ CALL = {"regex": "(12|21){2,4};"}
 GRAMMAR = SamplingParams(structured_outputs=CALL).grammar
 BANNED = frozenset(range(0, 333, 2))
 SETTINGS = {"logprobs": 2, "logprobs_mode": "processed", "top_p": 0.95, "logit_bias": {MARKER: 4.0}}
+THINKS = {"chat_template": TEMPLATES["hermes"] + "<think>"}
+FLAG = {
+    "properties": {"on": {"type": "boolean"}},
+    "required": ["on"],
+    "additionalProperties": False,
+}
+TOOL = {"name": "set", "parameters": {"type": "object", **FLAG}, "strict": True}
 
 
 class Place(NamedTuple):
@@ -55,9 +64,21 @@ def staged(llm, index, stages=None, **fields):
     return replace(request, stages=stages or Place(rounds=3))
 
 
+def thinking(llm, budget):
+    """A chat turn with a parser's own stages: reasoning within a budget, and then one call."""
+    chat = Chat.checked(
+        messages=[{"role": "user", "content": "Set it."}],
+        tools=[{"type": "function", "function": TOOL}],
+        tool_choice="required",
+        parallel_tool_calls=False,
+    )
+    params = SamplingParams(seed=0, max_tokens=120, logprobs=2, thinking_token_budget=budget)
+    return llm.engine.intake.turn(chat, params.per_prompt(1)[0]).request
+
+
 def requests(llm):
     kinds = [{}, {}, {"n": 2, "frequency_penalty": 0.1}, {"beam_width": 2, "top_p": 1}]
-    return [staged(llm, index, **fields) for index, fields in enumerate(kinds)]
+    return [*(staged(llm, index, **fields) for index, fields in enumerate(kinds)), thinking(llm, 9)]
 
 
 def replies(llm, own, others=()):
@@ -69,7 +90,7 @@ def replies(llm, own, others=()):
 
 @pytest.fixture(scope="module")
 def llm(tiny_llama, device):
-    with LLM(tiny_llama, device=device, kv_cache_tokens=4096) as llm:
+    with LLM(tiny_llama, device=device, kv_cache_tokens=4096, **THINKS) as llm:
         yield llm
 
 
@@ -119,7 +140,7 @@ def test_under_load_preemption_speculation_and_late_masks(
         return ready
 
     monkeypatch.setattr(Masks, "_in_time", impatient)
-    with LLM(tiny_llama, device=device, **capacity, **guessing) as llm:
+    with LLM(tiny_llama, device=device, **capacity, **guessing, **THINKS) as llm:
         llm.engine.overlap = True
         disturbed = replies(llm, requests(llm), crowd(0, 5))
         assert list(map(promised, disturbed)) == list(map(promised, alone))
@@ -138,6 +159,18 @@ def test_a_replay_gives_the_same_bits_and_computes_each_position_once(llm, alone
         assert promised(replayed) == promised(result)
         assert sum(steps) <= sum(len(request.prompt) + len(claim) - 1 for claim in claims)
         assert len(steps) <= 9  # one for each stage
+
+
+@pytest.mark.parametrize("budget", [0, 1, 8])
+def test_reasoning_is_closed_once_its_budget_is_spent(llm, alone, budget):
+    tokenizer = llm.engine.intake.tokenizer
+    [result] = replies(llm, [thinking(llm, budget)])
+    [output] = result.outputs
+    assert output.token_ids[:budget] == alone[-1].outputs[0].token_ids[:budget]
+    rest = b"".join(map(tokenizer.piece, output.token_ids[budget:]))
+    assert rest.startswith(b"</think>\n\n<tool_call>") and output.finish_reason == "stop"
+    replay = llm.engine.intake.replay(thinking(llm, budget), [output.token_ids])
+    assert promised(replies(llm, [replay])[0]) == promised(result)
 
 
 def test_with_ignore_eos_a_finished_grammar_allows_only_eos(llm):
