@@ -64,18 +64,14 @@ class GenerationBody(SamplingParams, Addressed):
             "prompt_cache_key",
             "prompt_cache_options",
             "prompt_cache_retention",
-            "parallel_tool_calls",  # there are no tools
             "request_id",
         }
     )
     NEUTRAL: ClassVar = {
         "suffix": [""],
-        "tools": [[]],
         "functions": [[]],
-        "tool_choice": ["none", "auto"],
         "function_call": ["none", "auto"],
         "modalities": [["text"]],
-        "reasoning_effort": ["none"],
         "verbosity": ["medium"],
         "bad_words": [[]],
         "priority": [0],
@@ -107,6 +103,14 @@ class GenerationBody(SamplingParams, Addressed):
 
 
 class CompletionBody(GenerationBody):
+    IGNORED = GenerationBody.IGNORED | {"parallel_tool_calls"}  # there are no tools
+    NEUTRAL: ClassVar = {
+        **GenerationBody.NEUTRAL,
+        "tools": [[]],
+        "tool_choice": ["none", "auto"],
+        "reasoning_effort": ["none"],
+    }
+
     prompt: Prompts
 
     @property
@@ -139,7 +143,7 @@ class ChatBody(GenerationBody, Chat):
 
 
 class SelectBody(Question, Addressed):
-    IGNORED = GenerationBody.IGNORED
+    IGNORED = CompletionBody.IGNORED
 
 
 class TokenizeBody(TextOrChat, Addressed):

@@ -1,12 +1,15 @@
 """`POST /v1/chat/completions`."""
 
+from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
-from typing import Any, cast
+from typing import Any, assert_never, cast
 
 from ...engine.intake import Intake
-from ...engine.request import Completion, Request
-from ...sampler.errors import RequestError
+from ...engine.request import Completion
+from ...engine.text.parsers.events import Arguments, CallStart, Event, Reasoning, Text
+from ...engine.text.parsers.parser import Parser
+from ...engine.text.turn import Turn
 from .bodies import ChatBody
 from .endpoint import Endpoint
 from .logprobs import finite
@@ -19,23 +22,23 @@ from .replies import (
     ChatMessage,
     ChatReply,
     Choice,
+    ToolCallShape,
     TopLogprob,
 )
+from .turns import in_own_words
 
 
-def _request(intake: Intake, body: ChatBody) -> Request:
+def _turn(intake: Intake, body: ChatBody) -> Turn:
     [sampling] = body.per_prompt(1)
     sampling = replace(
         sampling,
         logprobs=(body.top_logprobs or 0) if body.logprobs else None,
         max_tokens=body.max_completion_tokens or sampling.max_tokens,
     )
-    try:
-        return intake.chat_request(intake.render(body), sampling, body.stream)
-    except RequestError as error:
-        if error.param == "max_tokens" and body.max_completion_tokens:  # the name that was sent
-            raise RequestError("max_completion_tokens", error.problem, error.code) from None
-        raise
+    with in_own_words(
+        {"max_tokens": "max_completion_tokens"} if body.max_completion_tokens else {}
+    ):
+        return intake.turn(body, sampling, body.stream)
 
 
 class ChatExchange(ChoicesExchange):
@@ -44,27 +47,47 @@ class ChatExchange(ChoicesExchange):
     chunk_name = "chat.completion.chunk"
 
     def __init__(self, intake: Intake, body: ChatBody) -> None:
-        super().__init__(intake, body, [_request(intake, body)])
+        self._turn = _turn(intake, body)
+        self._parsers: dict[int, Parser] = defaultdict(self._turn.parser)  # the stream's, by choice
+        super().__init__(intake, body, [self._turn.request])
 
     def heading(self) -> Mapping[str, Any]:
         """Where vLLM's clients look for the prompt's ids."""
         return {"prompt_token_ids": self.requests[0].prompt} if self.returns_ids else {}
 
     def choice(self, part: Part) -> ChatChoice:
-        message = ChatMessage(role="assistant", content=part.output.text, refusal=None)
-        logprobs = self._logprobs(part.output)
-        return cast(ChatChoice, {**part.base, "logprobs": logprobs, "message": message})
+        parser = self._turn.parser()
+        parser.feed(part.output)
+        message = ChatMessage(role="assistant", content=parser.text, refusal=None)
+        if parser.reasoning:
+            message["reasoning"] = parser.reasoning
+        if calls := parser.tool_calls:
+            message["content"] = parser.text or None
+            message["tool_calls"] = [_call(call.id, call.name, call.arguments) for call in calls]
+        return cast(ChatChoice, {**self._fields(part, parser), "message": message})
 
     def chunks(self, part: Part) -> Iterator[tuple[Choice, int]]:
+        """A chunk for each event. The last also carries the tokens that led to them."""
         output = part.output
+        parser = self._parsers[output.index]
+        split = self._turn.split
+        deltas = list(map(_delta, parser.feed(output)))
+        if parser.finish_reason and not (parser.text or parser.tool_calls):
+            deltas.append({"content": ""})  # as in the whole reply
+        *earlier, last = deltas or [{} if split else {"content": ""}]
         if part.first:
             # The role gets a chunk of its own, as from OpenAI; their SDK's accumulator expects it.
-            role = ChatMessage(role="assistant", content="", refusal=None)
-            opening = {"index": part.base["index"], "finish_reason": None, "seed": output.seed}
-            yield cast(ChatChoice, {**opening, "logprobs": None, "delta": role}), 0
-        delta = ChatMessage(content=output.text)
-        choice = {**part.base, "logprobs": self._logprobs(output), "delta": delta}
-        yield cast(ChatChoice, choice), len(output.token_ids)
+            earlier.insert(
+                0, {"role": "assistant", "content": None if split else "", "refusal": None}
+            )
+        bare = {"index": output.index, "finish_reason": None, "seed": output.seed, "logprobs": None}
+        for delta in earlier:
+            yield cast(ChatChoice, {**bare, "delta": delta}), 0
+        yield cast(ChatChoice, {**self._fields(part, parser), "delta": last}), len(output.token_ids)
+
+    def _fields(self, part: Part, parser: Parser) -> dict[str, Any]:
+        logprobs = self._logprobs(part.output)
+        return {**part.base, "finish_reason": parser.finish_reason, "logprobs": logprobs}
 
     def _logprobs(self, output: Completion) -> ChatLogprobs | None:
         if output.token_logprobs is None or output.top_logprobs is None:
@@ -80,6 +103,23 @@ class ChatExchange(ChoicesExchange):
     def _entry(self, token: int, logprob: float) -> TopLogprob:
         piece = list(self.speller.piece(token)) or None
         return {"token": self.speller.spell(token), "logprob": finite(logprob), "bytes": piece}
+
+
+def _call(id_: str, name: str, arguments: str) -> ToolCallShape:
+    return {"id": id_, "type": "function", "function": {"name": name, "arguments": arguments}}
+
+
+def _delta(event: Event) -> ChatMessage:
+    match event:
+        case Reasoning(text):
+            return {"reasoning": text}
+        case Text(text):
+            return {"content": text}
+        case CallStart(index, id_, name):
+            return {"tool_calls": [{"index": index, **_call(id_, name, "")}]}
+        case Arguments(index, text):  # and nothing else, since clients join repeated strings
+            return {"tool_calls": [{"index": index, "function": {"arguments": text}}]}
+    assert_never(event)
 
 
 ENDPOINT = Endpoint(

@@ -1,7 +1,10 @@
-"""The shapes of replies: OpenAI's, with a few fields added. An `Iterable` is a list in JSON."""
+"""The shapes of replies: OpenAI's and Anthropic's, with a few fields added.
+
+An `Iterable` is a list in JSON, which may be written in pieces.
+"""
 
 from collections.abc import Iterable
-from typing import Literal, NotRequired
+from typing import Any, Literal, NotRequired
 
 from typing_extensions import TypedDict  # pydantic needs this one before Python 3.12
 
@@ -41,7 +44,7 @@ def usage_shape(usage: Usage) -> UsageShape:
 
 class Choice(TypedDict):
     index: int
-    finish_reason: FinishReason | None
+    finish_reason: FinishReason | Literal["tool_calls"] | None
     seed: int | None
     token_ids: NotRequired[list[int]]
     prompt_token_ids: NotRequired[list[int]]
@@ -87,10 +90,26 @@ class ChatLogprobs(TypedDict):
     refusal: None
 
 
+class CalledFunction(TypedDict):
+    name: NotRequired[str]
+    arguments: str
+
+
+class ToolCallShape(TypedDict):
+    """In a stream, each piece has the `index`, and only a call's first has the rest."""
+
+    index: NotRequired[int]
+    id: NotRequired[str]
+    type: NotRequired[Literal["function"]]
+    function: CalledFunction
+
+
 class ChatMessage(TypedDict, total=False):
     role: Literal["assistant"]
-    content: str
+    content: str | None
     refusal: None
+    reasoning: str
+    tool_calls: list[ToolCallShape]
 
 
 class ChatChoice(Choice):
@@ -116,6 +135,37 @@ class SelectReply(Envelope):
     text: str
     scores: Iterable[ScoreShape]
     usage: UsageShape
+
+
+class ResponsesReply(TypedDict):
+    """It also repeats the request's settings."""
+
+    id: str
+    object: Literal["response"]
+    created_at: int
+    model: str
+    system_fingerprint: str
+    seed: int
+    status: Literal["completed", "incomplete"]
+    output: list[dict[str, Any]]
+    usage: dict[str, Any]
+
+
+class MessagesReply(TypedDict):
+    id: str
+    type: Literal["message"]
+    role: Literal["assistant"]
+    model: str
+    system_fingerprint: str
+    seed: int
+    content: list[dict[str, Any]]
+    stop_reason: Literal["end_turn", "tool_use", "max_tokens", "stop_sequence"]
+    stop_sequence: str | None
+    usage: dict[str, int]
+
+
+class TokenCount(TypedDict):
+    input_tokens: int
 
 
 class Model(TypedDict):

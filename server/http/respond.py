@@ -111,16 +111,16 @@ class Reply(Response):
         return reply
 
     async def _rendered(self, results: list[Update]) -> AsyncIterator[bytes]:
-        pieces = await run_in_threadpool(
-            lambda: encoded(self._exchange.whole(self._stamp, results))
-        )
-        async for chunk in _chunks(pieces):
+        def pieces() -> Iterator[bytes]:
+            yield from encoded(self._exchange.whole(self._stamp, results))
+
+        first = await run_in_threadpool(_take, rest := pieces())
+        async for chunk in _chunks(first, rest):
             yield chunk
 
 
-async def _chunks(pieces: Iterator[bytes]) -> AsyncIterator[bytes]:
-    """All but the last have at least `_CHUNK` bytes."""
-    chunk = _take(pieces)
+async def _chunks(chunk: bytes, pieces: Iterator[bytes]) -> AsyncIterator[bytes]:
+    """One that has been taken, and then the rest. All but the last have at least `_CHUNK` bytes."""
     while len(chunk) >= _CHUNK:
         yield chunk
         chunk = await asyncio.wrap_future(_RENDERER.submit(_take, pieces))
@@ -138,7 +138,8 @@ def _take(pieces: Iterator[bytes]) -> bytes:
 
 
 async def _send_events(events: Iterable[Event], send: Send) -> None:
-    async for chunk in _chunks(chain.from_iterable(map(_framed, events))):
+    pieces = chain.from_iterable(map(_framed, events))
+    async for chunk in _chunks(_take(pieces), pieces):
         await _write(send, chunk)
 
 
