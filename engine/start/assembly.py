@@ -22,7 +22,7 @@ from ..run.runner import Runner, matrix_uses
 from ..schedule.padding import Ladder
 from . import memory, selftest
 from .launch import Ranks
-from .provenance import provenance_of
+from .provenance import parts_without_weights, provenance_of
 from .resolve import Loadable, Resolved
 
 _log = logging.getLogger(__name__)
@@ -56,11 +56,12 @@ def _assemble(resolved: Resolved, ranks: Ranks | None) -> Assembled:
     group = ranks.group if ranks else None
     place = resolved.place
     shard = Shard(place.rank, place.ranks, group.gather) if group else Shard()
+    parts = parts_without_weights(resolved)
     ops = open_backend(resolved, resolved.served, shard, resolved.wanted)
     selftest.run(resolved.device, resolved.threads, ops.arithmetic, resolved.served.dtype)
     served = load(resolved, resolved.served, ops, shard)
     draft = _load_draft(resolved, resolved.draft) if resolved.draft else None
-    provenance = identify(resolved, served, group)
+    provenance = identify(resolved, served, parts, group)
     checked = [check(resolved, served, resolved.config.deterministic)]
     if draft is not None:
         checked.append(check(resolved, draft, deterministic=False))  # its bits reach no reply
@@ -99,9 +100,11 @@ def load(resolved: Resolved, source: Loadable, ops: Ops, shard: Shard) -> Model:
     return model
 
 
-def identify(resolved: Resolved, served: Model, group: Group | None) -> Provenance:
+def identify(
+    resolved: Resolved, served: Model, parts: dict[str, str], group: Group | None
+) -> Provenance:
     """Find the fingerprint, and refuse a rank that would not give its bits."""
-    provenance = provenance_of(resolved, served)
+    provenance = provenance_of(resolved, served, parts)
     if group:  # ranks that torchrun started on other machines have files and flags of their own
         settings = provenance.fingerprint + resolved.config.model_dump_json(exclude=_OWN)
         marks = group.everyone(int.from_bytes(hashlib.sha256(settings.encode()).digest()[:7]))

@@ -11,39 +11,13 @@ from ..text.tokenizer import Tokenizer
 from .resolve import Resolved
 
 
-def provenance_of(resolved: Resolved, model: Model) -> Provenance:
-    parts = digest_parts(_values(resolved, model))
-    stored = resolved.served.stored
-    could_be_released = stored.tokenizer_files is stored.files and "parsers" not in parts
-    return Provenance(
-        fingerprint=fingerprint(parts),
-        released_fingerprint=_released(resolved, model) if could_be_released else None,
-        arithmetic=str(model.arithmetic),
-        parts=parts,
-        mode=_mode(resolved, model),
-        commit=stored.files.commit,
-    )
-
-
-def _mode(resolved: Resolved, model: Model) -> Mode:
-    if model.arithmetic == PORTABLE:
-        return "portable"
-    return "deterministic" if resolved.config.deterministic else "unchecked"
-
-
-def _values(resolved: Resolved, model: Model) -> dict[str, object]:
+def parts_without_weights(resolved: Resolved) -> dict[str, str]:
+    """Find these before loading, since reading a large vocabulary briefly takes much memory."""
     config = resolved.config
     served = resolved.served
     tokenizer = served.stored.tokenizer
-    arithmetic = model.arithmetic
-    return {
-        "arithmetic": {
-            "name": arithmetic.name,
-            "version": arithmetic.version,
-            "libraries": arithmetic.libraries,
-        },
+    values = {
         "model": served.stored.spec.describe(),
-        "weights": served.weights.digest_of(served.weights.used),
         "dtype": str(served.dtype).removeprefix("torch."),
         "max_model_len": resolved.capacity.length,
         "tokenizer": _describe_tokenizer(tokenizer) if tokenizer else None,
@@ -54,6 +28,37 @@ def _values(resolved: Resolved, model: Model) -> dict[str, object]:
             "reasoning": config.reasoning_parser,
         },
     }
+    return digest_parts(values)
+
+
+def provenance_of(resolved: Resolved, model: Model, other_parts: dict[str, str]) -> Provenance:
+    arithmetic = model.arithmetic
+    weights = resolved.served.weights
+    values = {
+        "arithmetic": {
+            "name": arithmetic.name,
+            "version": arithmetic.version,
+            "libraries": arithmetic.libraries,
+        },
+        "weights": weights.digest_of(weights.used),
+    }
+    parts = digest_parts(values) | other_parts
+    stored = resolved.served.stored
+    could_be_released = stored.tokenizer_files is stored.files and "parsers" not in parts
+    return Provenance(
+        fingerprint=fingerprint(parts),
+        released_fingerprint=_released(resolved, model) if could_be_released else None,
+        arithmetic=str(arithmetic),
+        parts=parts,
+        mode=_mode(resolved, model),
+        commit=stored.files.commit,
+    )
+
+
+def _mode(resolved: Resolved, model: Model) -> Mode:
+    if model.arithmetic == PORTABLE:
+        return "portable"
+    return "deterministic" if resolved.config.deterministic else "unchecked"
 
 
 def _released(resolved: Resolved, model: Model) -> str:
