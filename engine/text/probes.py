@@ -117,7 +117,6 @@ class ThinkingHabits:
     style: Thinking | None  # None if the model never thinks
     switches: tuple[str, ...]  # the template's variables that turn thinking on and off
     efforts: tuple[Effort, ...]  # the values that its `reasoning_effort` knows
-    unasked: bool  # whether the template lets the model think when no variable is set
 
     @classmethod
     def probe(cls, sandbox: Sandbox, content: Content, parser: str, syntax: Syntax) -> Self:
@@ -139,7 +138,6 @@ class ThinkingHabits:
             style and _spaced(style, sandbox, content, prompt),
             tuple(name for name in SWITCHES if shown(**{name: True}) != shown(**{name: False})),
             tuple(each for each in EFFORTS if _knows(sandbox, each, shown(reasoning_effort=each))),
-            unasked=any(not prompt.rstrip().endswith(each.close) for each in written),
         )
 
 

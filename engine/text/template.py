@@ -1,8 +1,7 @@
 """Render a conversation through the model's chat template, and lose none of its text."""
 
-import re
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, Self
@@ -14,12 +13,10 @@ from ...sampler.errors import RequestError
 from .history import Folding, Layout, Said, said_in
 from .messages import EFFORTS, Chat, Effort
 from .parsers.symbols import Alphabet
+from .presence import check_present, plainly_present
 from .probes import SWITCHES, Content, ThinkingHabits, ToolHabits, hoists_system, turn_end
 from .sandbox import Entries, Sandbox
 from .tokenizer import Tokenizer
-
-_MARK = "9041{:07}7723"  # stands for a message's text; digits come through any filter
-_MARKS = re.compile(r"9041(\d{7})7723")
 
 
 @dataclass(frozen=True)
@@ -70,7 +67,18 @@ class ChatTemplate:
 
     def splits(self, chat: Chat) -> bool:
         """Whether the reply is split into reasoning, text and calls, even if no route asks."""
-        return self.always_split or not chat.is_plain
+        may_think = self.thinking.style is not None
+        return (
+            self.always_split or not chat.is_plain or (may_think and bool(self._foreign_off(chat)))
+        )
+
+    def effort(self, chat: Chat) -> Effort | None:
+        return "none" if self._foreign_off(chat) else chat.reasoning_effort
+
+    def _foreign_off(self, chat: Chat) -> list[str]:
+        """Other templates' switches that ask for no thinking. Clients send them to any model."""
+        unused = [name for name in SWITCHES if name not in self.sandbox.words]
+        return [name for name in unused if chat.chat_template_kwargs.get(name) is False]
 
     def render(self, chat: Chat, split: bool = False) -> str:
         if chat.add_generation_prompt and chat.continue_final_message:
@@ -100,42 +108,25 @@ class ChatTemplate:
     def _whole(
         self, run: Callable[..., str], said: list[Said], tools: Entries, folding: Folding
     ) -> str:
-        """Templates trim and quote texts, so marks in their place show whether each is there.
-
-        Text beside a call is exempt: some templates drop it as they drop reasoning.
-        """
-        layout = self.layout
-        instructions = layout.instructions(tools)
-        tools = [] if instructions else tools
-        text = run(layout.entries(said, instructions, folding), tools)
-        needed = {index for index, each in enumerate(said) if each.text.strip() and not each.calls}
-        marked = [
-            replace(each, text=_MARK.format(index) if each.text else "")
-            for index, each in enumerate(said)
-        ]
-        if instructions:
-            needed.add(len(said))
-            instructions = _MARK.format(len(said))
-        try:
-            shown = run(layout.entries(marked, instructions, folding), tools[:1])
-        except RequestError:  # it reads the texts, and will not take marks for them
-            return text
-        if lost := needed - set(map(int, _MARKS.findall(shown))):
-            if (index := min(lost)) == len(said):
-                raise RequestError("tools", "the chat template leaves no place to describe them")
-            problem = f"the chat template leaves out the text of this {said[index].role} message"
-            raise RequestError("messages", f"at messages[{index}]: {problem}")
+        instructions = self.layout.instructions(tools)
+        shown = [] if instructions else tools
+        entries = self.layout.entries(said, instructions, folding)
+        text = run(entries, shown)
+        if not plainly_present(entries, text):
+            check_present(
+                said,
+                instructions,
+                lambda *both: run(self.layout.entries(*both, folding), shown[:1]),
+            )
         return text
 
     def _variables(self, chat: Chat, split: bool) -> dict[str, Any]:
-        effort = chat.reasoning_effort if split else None
+        effort = self.effort(chat) if split else None
         variables = {} if effort is None else self._for_effort(effort)
         for name, value in chat.chat_template_kwargs.items():
-            unused = name in SWITCHES and name not in self.sandbox.words
-            if value is None or (unused and value is False and not self.thinking.unasked):
-                continue
-            self.sandbox.check_variable(name)
-            variables[name] = value
+            if value is not None and name not in self._foreign_off(chat):
+                self.sandbox.check_variable(name)
+                variables[name] = value
         return variables
 
     def _for_effort(self, effort: Effort) -> dict[str, Any]:

@@ -101,7 +101,7 @@ class Turn:
         return grammar
 
     def _budget(self) -> int | None:
-        effort = self.chat.reasoning_effort
+        effort = self.template.effort(self.chat)
         if self.sampling.thinking_token_budget is not None:
             return self.sampling.thinking_token_budget
         if effort == "none":

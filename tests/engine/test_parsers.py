@@ -3,6 +3,7 @@
 
 import json
 import random
+import re
 
 import jsonschema
 import pytest
@@ -212,12 +213,13 @@ def test_whatever_the_masks_allow_is_a_valid_call_of_a_real_tool(name):
 
 
 def test_real_templates_lose_no_text_and_their_calls_are_read_back():
-    sources = real_templates()
+    # One of each family's near copies, since compiling a template is slow.
+    sources = {re.sub(r"_v\d+$", "", name): text for name, text in real_templates().items()}
     if not sources:
         pytest.skip("needs trl's templates")
     markers = markers_in(*sources.values())
     given = {"count": 3, "flag": True, "place": {"name": "é"}, "tags": ["a"], "text": "x, 1"}
-    offered = tools(True)
+    offered = tools(strict=False)
     history = [
         {"role": "system", "content": "First rule."},
         USER,

@@ -66,7 +66,6 @@ def test_a_template_file_may_be_saved_on_windows(tmp_path, encoding):
         ("{{ enable_thinking }}", {"enable_thinkng": False}, "does not use enable_thinkng"),
         ("{{ 1 }}", {"today": 5}, "today"),
         (PLAIN, {"enable_thinking": True}, "does not use enable_thinking"),
-        (PLAIN + "<think>", {"enable_thinking": False}, "does not use enable_thinking"),
     ],
 )
 def test_a_template_runs_sandboxed_and_fails_clearly(source, variables, reason):
@@ -101,6 +100,8 @@ def test_a_message_that_the_template_leaves_out_is_named():
     # Its text does occur in the prompt, but as another message's.
     with pytest.raises(RequestError, match=r"at messages\[1\]: .* assistant message"):
         rendered(source, [USER, {**ANSWER, "content": "Hi"}, USER])
+    with pytest.raises(RequestError, match=r"at messages\[20\]"):
+        rendered(source, [*[USER] * 20, {**ANSWER, "content": "Hi"}, USER])
 
 
 def test_a_template_may_quote_a_text_and_strip_reasoning():

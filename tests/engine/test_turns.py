@@ -213,6 +213,7 @@ def test_a_call_with_no_marker_counts_only_at_the_start():
         ({"params": {"thinking_token_budget": 4}, "reasoning_effort": "low"}, 4),
         ({"reasoning_effort": "minimal"}, 128),
         ({"reasoning_effort": "none", "tools": TOOLS}, 0),
+        ({"chat_template_kwargs": {"enable_thinking": False}}, 0),  # which this template lacks
     ],
 )
 def test_reasoning_is_closed_when_its_budget_is_spent(kind, fields, budget):

@@ -1,11 +1,12 @@
 """The grammar of a turn's calls, from just after their marker to the reply's end."""
 
+import json
 from collections import defaultdict
 from collections.abc import Sequence
 
 from ....sampler.errors import RequestError
 from ....sampler.grammar.formats import Grammar
-from ....sampler.grammar.limits import Budget
+from ....sampler.grammar.limits import Budget, Cache
 from ....sampler.grammar.native import to_json
 from ....sampler.grammar.schema.convert import schema_rule
 from ..tools import Function
@@ -14,6 +15,8 @@ from .pairs import StrictPairs, any_pairs
 from .shapes import arguments_schema
 from .symbols import Alphabet
 from .syntaxes import Syntax
+
+_WRITTEN: Cache[Grammar] = Cache(16_000_000)  # characters
 
 
 def trigger(syntax: Syntax, alphabet: Alphabet) -> tuple[str, str]:
@@ -29,6 +32,20 @@ def trigger(syntax: Syntax, alphabet: Alphabet) -> tuple[str, str]:
 
 
 def calls_grammar(
+    syntax: Syntax, alphabet: Alphabet, functions: Sequence[Function], parallel: bool
+) -> Grammar:
+    """An agent sends the same tools in every turn, so their grammar is kept."""
+    spelt = alphabet.spell(repr(syntax)), trigger(syntax, alphabet)  # all that a vocabulary changes
+    offered = [(each.name, each.strict and arguments_schema(each)) for each in functions]
+    key = json.dumps([spelt, offered, parallel])
+    grammar = _WRITTEN.get(key)
+    if grammar is None:
+        grammar = _write(syntax, alphabet, functions, parallel)
+        _WRITTEN.put(key, grammar, len(key) + len(grammar.lark))
+    return grammar
+
+
+def _write(
     syntax: Syntax, alphabet: Alphabet, functions: Sequence[Function], parallel: bool
 ) -> Grammar:
     lark = Lark(alphabet)
@@ -61,6 +78,8 @@ def unenforceable(function: Function, problem: str) -> RequestError:
 
 def _arguments(lark: Lark, syntax: Syntax, function: Function, budget: Budget) -> str:
     schema = arguments_schema(function)
+    if schema["type"] != "object":
+        raise ValueError("the type of its parameters must be object")
     if syntax.pairs is None:
         return lark.rule(schema_rule(schema, budget))
     if not function.strict:

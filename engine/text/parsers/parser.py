@@ -21,7 +21,8 @@ class Parser:
         self.finish_reason: FinishReason | None = None
         self.stop_string: str | None = None
         self.reasoning_tokens = 0
-        self._events: list[Event] = []
+        self._pieces: dict[type, list[str]] = {Text: [], Reasoning: []}
+        self._made: list[tuple[CallStart, list[str]]] = []  # each call, with its arguments
 
     def feed(self, output: Completion) -> list[Event]:
         """What the choice's next output adds. One with a finish reason leaves nothing held back."""
@@ -31,33 +32,29 @@ class Parser:
 
     @property
     def text(self) -> str:
-        return "".join(event.text for event in self._events if isinstance(event, Text))
+        return "".join(self._pieces[Text])
 
     @property
     def reasoning(self) -> str | None:
-        return "".join(e.text for e in self._events if isinstance(e, Reasoning)) or None
+        return "".join(self._pieces[Reasoning]) or None
 
     @property
     def tool_calls(self) -> list[ToolCall]:
-        calls: list[tuple[CallStart, list[str]]] = []
-        for event in self._events:
-            if isinstance(event, CallStart):
-                calls.append((event, []))
-            elif isinstance(event, Arguments):
-                calls[-1][1].append(event.text)
-        return [ToolCall(call.id, call.name, "".join(pieces)) for call, pieces in calls]
+        return [ToolCall(call.id, call.name, "".join(pieces)) for call, pieces in self._made]
 
     def _keep(self, events: Iterable[Event]) -> list[Event]:
         """Neighbours of one kind become one event."""
         joined: list[Event] = []
-        for _, group in groupby(events, type):
-            run = list(group)
-            if isinstance(first := run[0], CallStart):
-                joined += run
+        for kind, group in groupby(events, type):
+            first, *others = group
+            if isinstance(first, CallStart):  # some arguments always come before the next
+                self._pieces[Arguments] = []
+                self._made.append((first, self._pieces[Arguments]))
+                joined.append(first)
             else:
-                text = "".join(event.text for event in run if not isinstance(event, CallStart))
-                joined.append(replace(first, text=text))
-        self._events += joined
+                text = first.text + "".join(e.text for e in others if not isinstance(e, CallStart))
+                self._pieces[kind].append(text)
+                joined.append(replace(first, text=text) if others else first)
         return joined
 
 

@@ -25,13 +25,11 @@ class Strings:
 
 
 def arguments_schema(function: Function) -> dict[str, Any]:
-    """What a call's arguments must meet. Raises ValueError."""
+    """What a call's arguments must meet."""
     if not function.strict:
         return {"type": "object"}
     if "parameters" not in function.model_fields_set or not function.parameters:
         return {"type": "object", "properties": {}, "additionalProperties": False}
-    if function.parameters.get("type", "object") != "object":
-        raise ValueError("the type of its parameters must be object")
     return {"type": "object", **function.parameters}
 
 
