@@ -88,10 +88,11 @@ class Layout:
             return ""
         listed = "\n".join(json.dumps(tool["function"], ensure_ascii=False) for tool in tools)
         example = self.tools.syntax.write([("tool_name", {"parameter": "value"})])
+        # The example comes last, so that the model sees a turn end right after a call.
         return (
             f"You can call these tools:\n<tools>\n{listed}\n</tools>\n\n"
-            f"To call a tool, write its name and arguments in this form:\n{example}\n\n"
-            "The result will come in the next message. If no tool is needed, just answer."
+            "If no tool is needed, just answer. A tool's result will come in the next message. "
+            f"To call a tool, reply with its name and arguments in this form:\n{example}"
         )
 
     def entries(self, said: list[Said], instructions: str, folding: Folding) -> Entries:

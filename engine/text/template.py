@@ -113,11 +113,8 @@ class ChatTemplate:
         entries = self.layout.entries(said, instructions, folding)
         text = run(entries, shown)
         if not plainly_present(entries, text):
-            check_present(
-                said,
-                instructions,
-                lambda *both: run(self.layout.entries(*both, folding), shown[:1]),
-            )
+            lay_out = partial(self.layout.entries, folding=folding)
+            check_present(said, instructions, lambda *marked: run(lay_out(*marked), shown[:1]))
         return text
 
     def _variables(self, chat: Chat, split: bool) -> dict[str, Any]:

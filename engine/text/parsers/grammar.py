@@ -69,7 +69,7 @@ def _write(
     # A model that ends its last line must not be driven by that into another call.
     closing = either(lark.markup(syntax.last), lark.markup(syntax.last + "\n"))
     parts = *opening, lark.markup(syntax.first), call, more, closing
-    return Grammar(lark.source(" ".join(parts)), "tools")
+    return Grammar(lark.source(" ".join(parts)), "tools", shared=True)
 
 
 def unenforceable(function: Function, problem: str) -> RequestError:

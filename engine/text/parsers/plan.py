@@ -73,7 +73,7 @@ class Plan:
         lark = Lark(self.alphabet)
         choices = [lark.literal(space * (to == "reasoning") + each) for each, to in exits.items()]
         if self.answer is None or self.call_required:
-            grammar = Grammar(lark.source(either(*choices)), "tools")
+            grammar = Grammar(lark.source(either(*choices)), "tools", shared=True)
         else:  # written out here, since the user's grammar has had its own limit
             nested = f"{lark.source(either(*choices, 'answer'))}\nanswer: %lark {{\n"
             grammar = replace(self.answer, lark=f"{nested}{self.answer.lark}\n}}")
@@ -165,4 +165,4 @@ def calls_stage(syntax: Syntax) -> str:
 
 
 def _grammar(lark: str) -> Grammar:
-    return Grammar(lark, "messages")
+    return Grammar(lark, "messages", shared=True)
