@@ -6,6 +6,10 @@ import sys
 from typing import Any
 
 
+def under_torchrun() -> bool:
+    return "TORCHELASTIC_RUN_ID" in os.environ
+
+
 def start_child(module: str, *arguments: str, **options: Any) -> subprocess.Popen[bytes]:
     # By default an idle OpenMP thread spins for milliseconds. Where cores are shared, that starves
     # the thread that it waits for. OpenMP reads this once, when torch is imported.

@@ -10,8 +10,10 @@ import json
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TYPE_CHECKING
 
-from ..kernels.ops import Arithmetic, Mode
+if TYPE_CHECKING:  # it imports torch, which the HTTP process does without
+    from ..kernels.ops import Arithmetic, Mode
 
 # What the first release hashed. It skipped the spare files if there was a tokenizer.json.
 _RELEASED_SPARE = "tokenizer.model", "vocab.json", "merges.txt", "chat_template.json"
@@ -33,7 +35,7 @@ class Provenance:
     released_fingerprint: str | None  # the first release's, unless that could not run this
     arithmetic: str  # its name, with any libraries that its bits depend on
     parts: dict[str, str]  # the digests that `fingerprint` is made from, by name
-    mode: Mode
+    mode: "Mode"
     commit: str | None  # of a model on the Hub
 
     @property
@@ -62,7 +64,7 @@ def released_fingerprint(
     eos_ids: Collection[int],
     dtype: str,
     max_model_len: int,
-    arithmetic: Arithmetic,
+    arithmetic: "Arithmetic",
 ) -> str:
     """The first release's recipe, which requests and records still carry. It can never change."""
     spare = () if (folder / "tokenizer.json").is_file() else _RELEASED_SPARE

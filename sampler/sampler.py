@@ -4,7 +4,7 @@
 `fetch` starts the copy back. None of them waits for the device or loops over rows.
 """
 
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,15 +17,9 @@ from ..kernels.ops import NO_SLOT, NO_TOKEN, History, Ints, Ops, Readings, Rows,
 from .params import Sampling
 from .reading import Reading
 from .settings import DTYPES, bias_row, marks_row, slot_settings
+from .vocabulary import Vocabulary as Vocabulary
 
 MAX_TOP = 128  # likeliest tokens in a reading; beam search needs more than the API's 20
-
-
-@dataclass(frozen=True)
-class Vocabulary:
-    size: int  # the width of the logits
-    drawable: int  # ids from here on have no text, and are never drawn
-    eos_ids: Collection[int]
 
 
 @dataclass(frozen=True)

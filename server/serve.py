@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING
 
 import uvicorn
 
+from ..engine.children import under_torchrun
 from ..engine.config import EngineConfig
 from ..kernels.errors import StartupError
 from .bridge.process import Streams, engine_process, starting
@@ -32,7 +33,7 @@ _LAST_WORDS = 2.0  # seconds for errors to reach clients before their connection
 def serve(config: ServerConfig, engine: EngineConfig) -> int:
     """Run until a signal or the engine's death, and return the exit status."""
     configure_logging()
-    if engine.tensor_parallel_size > 1:
+    if engine.tensor_parallel_size > 1 and under_torchrun():
         from ..engine.start.startup import follow_unless_first
 
         follow_unless_first(engine)
@@ -89,7 +90,7 @@ async def _run(config: ServerConfig, engine: EngineConfig, listener: socket.sock
 async def _connect(
     config: ServerConfig, engine: EngineConfig, streams: Streams, journal: Journal | None
 ) -> "tuple[Service, Bridge]":
-    # These pull in torch. Importing them here lets the engine's process start meanwhile.
+    # These are slow to import. Doing it here lets the engine's process start meanwhile.
     from .bridge import channel
     from .bridge.bridge import Bridge
     from .bridge.metrics import Metrics

@@ -36,8 +36,8 @@ def test_imports_run_one_way_and_reach_the_kernels_only_through_ops():
             if name.startswith("isotoken."):
                 _, layer, module, *_ = name.split(".")
                 assert LAYERS.index(layer) >= LAYERS.index(path.parts[0]), path
-                if layer == "kernels" != path.parts[0]:  # `errors` spares the command line torch
-                    assert module in ("ops", "errors"), path
+                if layer == "kernels" != path.parts[0]:  # the others spare the HTTP process torch
+                    assert module in ("ops", "errors", "constants"), path
 
 
 @functools.cache

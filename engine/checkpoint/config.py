@@ -2,9 +2,12 @@
 
 import copy
 import math
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from ...kernels.ops import Heads, StartupError
+from ...kernels.errors import StartupError
+
+if TYPE_CHECKING:  # it imports torch, which the HTTP process does without
+    from ...kernels.ops import Heads
 
 _EXPERTS = "num_local_experts", "num_experts", "n_routed_experts", "moe_num_experts"
 _STATES = "state_size", "ssm_state_size", "mamba_d_state", "lru_width", "rescale_every"
@@ -35,7 +38,7 @@ def positive(config: Any, name: str) -> Any:
     return value
 
 
-def check_heads(heads: Heads) -> Heads:
+def check_heads(heads: "Heads") -> "Heads":
     if heads.width % 2 or not 0 < heads.width <= 256:
         raise unsupported(f"heads of width {heads.width}")
     if heads.query % heads.kv:

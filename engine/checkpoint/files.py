@@ -15,7 +15,7 @@ from typing import Any, Self
 from huggingface_hub import HfApi, constants, errors, snapshot_download
 from huggingface_hub.utils.tqdm import tqdm
 
-from ...kernels.ops import StartupError
+from ...kernels.errors import StartupError
 from .config import one_line, unsupported
 
 _log = logging.getLogger(__name__)

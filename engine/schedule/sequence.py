@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from dataclasses import InitVar, dataclass, field
 from typing import NamedTuple
 
-from ...kernels.ops import BLOCK
+from ...kernels.constants import BLOCK
 
 
 class Origin(NamedTuple):

@@ -14,7 +14,7 @@ from typing import Any, NoReturn
 
 from ...kernels.ops import StartupError
 from ..checkpoint.config import one_line
-from ..children import start_child
+from ..children import start_child, under_torchrun
 from ..config import EngineConfig
 from ..ranks.group import Group, Place, dist
 
@@ -40,10 +40,6 @@ def place_of(config: EngineConfig) -> Place:
     if place.ranks != ranks:
         raise StartupError(f"tensor_parallel_size is {ranks}, but torchrun has {place.ranks} ranks")
     return place
-
-
-def under_torchrun() -> bool:
-    return "TORCHELASTIC_RUN_ID" in os.environ
 
 
 def meet(place: Place, nccl: bool, store: Any = None) -> Group:

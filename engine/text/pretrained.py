@@ -9,7 +9,7 @@ from typing import Any
 
 from tokenizers import Regex, pre_tokenizers
 
-from ...kernels.ops import StartupError
+from ...kernels.errors import StartupError
 from ..checkpoint.files import ModelFiles, refuse_pointer
 
 _VOCABULARY_FILES = "tokenizer.json", "tokenizer.model", "vocab.json", "tekken.json"

@@ -10,7 +10,7 @@ import re
 from functools import cached_property
 from typing import Any, Self
 
-from ...kernels.ops import StartupError
+from ...kernels.errors import StartupError
 from ..checkpoint.config import one_line
 from ..checkpoint.files import ModelFiles
 from .encoder import Encoder
