@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import threading
 from collections.abc import Callable, Collection, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -66,7 +67,9 @@ def explain(error: str) -> str:
     """llguidance's message in one line, without its listing of the grammar."""
     if error.startswith("NoExtension"):
         return "no token of this model can continue the grammar"
-    message = error.partition("\n   1 | ")[0].partition("\n<non-verbose/>")[0]
+    if "symbols.len() < u16::MAX" in error:
+        return "is too large: llguidance's limit is 65,525 symbols"
+    message = re.split(r"\n   1 \| |<non-verbose/>|<backtrace>", error)[0]
     message = message.rpartition("failed to compile JSON schema: ")[2]
     return " ".join(message.partition(" Enable 'coerce_one_of'")[0].split())[:500]
 

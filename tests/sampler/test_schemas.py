@@ -98,6 +98,10 @@ KINDS = {
         obj(a={}) | {"allOf": [obj(b={})], "unevaluatedProperties": False},
         [{"a": 1, "b": 1}, {"a": 1, "c": 1}],
     ),
+    "unevaluatedProperties beside an enum": (
+        {"enum": [{"a": 1}, {"a": "s"}], "unevaluatedProperties": INTEGER},
+        [{"a": 1}, {"a": "s"}],
+    ),
     "counted properties": (
         obj(a={}, b={}, c={}) | {"minProperties": 2, "maxProperties": 2},
         [{"a": 1, "c": 1}, {"b": 1, "z": 1}, {"y": 1, "z": 1}, {"a": 1}, {"a": 1, "b": 1, "z": 1}],
@@ -299,6 +303,21 @@ def test_alternatives_that_would_multiply_are_thinned():
     schema = {"type": "object", "allOf": pairs, "additionalProperties": {"const": 1}}
     state = start(json=schema)
     jsonschema.validate(json.loads(walk(state, random.Random(0))), schema)
+
+
+@pytest.mark.parametrize(
+    "level",
+    [
+        lambda ref: obj(a=ref | {"type": "object"}, b=ref | {"type": "object"}),
+        lambda ref: {"allOf": [obj(a=ref, b=ref), obj(a=obj(), b=obj())]},
+        lambda ref: obj(a=ref | obj()) | {"anyOf": [obj("a"), obj("b")]},
+    ],
+)
+def test_a_schema_that_llguidance_would_double_at_each_level_stays_small(level):
+    levels = {f"{n}": level({"$ref": f"#/$defs/{n + 1}"}) for n in range(18)}
+    lark = schema_rule({"$ref": "#/$defs/0", "$defs": levels | {"18": {}}})
+    assert lark.startswith("%lark")
+    assert len(lark) < 20_000
 
 
 def test_rewriting_stops_at_its_limit_whether_or_not_a_schema_was_cached(monkeypatch):

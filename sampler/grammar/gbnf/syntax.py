@@ -9,6 +9,7 @@ _SPACE = re.compile(_BLANK)
 _HEAD = re.compile(rf"([\w-]++){_BLANK}::=")
 _NAME = re.compile(r"[\w-]+")
 _TIMES = re.compile(r"([*+?])|\{\s*([0-9]{1,9})\s*(?:(,)\s*([0-9]{0,9})\s*)?\}")
+_MOST_STACKED = 3  # repeats on one item, as in x+?
 _SIGNS = {"*": (0, None), "+": (1, None), "?": (0, 1)}
 _CHARACTER = re.compile(
     r'\\(?:x([0-9a-fA-F]{2})|u([0-9a-fA-F]{4})|U([0-9a-fA-F]{8})|[nrt"\\\[\]-])|[^\\]'
@@ -109,8 +110,9 @@ class _Parser:
     def _chain(self) -> Node:
         parts = []
         while not self.at(_HEAD) and (part := self._atom()):
-            while times := self._token(_TIMES):
-                part = self._repeated(part, *times.groups())
+            for _ in range(_MOST_STACKED):
+                if times := self._token(_TIMES):
+                    part = self._repeated(part, *times.groups())
             parts.append(part)
         return Chain(parts) if len(parts) > 1 else parts[0] if parts else Text("")
 

@@ -19,6 +19,7 @@ class _Converted(NamedTuple):
     steps: int
 
 
+_COMPILE_STEPS = 200
 _CONVERTED: Cache[_Converted] = Cache(16_000_000)  # characters
 
 
@@ -47,8 +48,9 @@ def schema_rule(schema: Any, budget: Budget | None = None) -> str:
 def _convert(text: str) -> _Converted:
     schema = json.loads(text)
     budget = Budget()
+    budget.spend(_COMPILE_STEPS)
     try:
-        return _Converted(direct(schema), 0)
+        return _Converted(direct(schema), budget.spent)
     except NotDirect as error:
         reason = str(error)
     try:

@@ -12,9 +12,10 @@ from typing import Any
 
 from llguidance import LLParserLimits
 
-from ..limits import MAX_LARK_LENGTH, bounded
+from ..limits import MAX_GRAMMAR_LENGTH, MAX_LARK_LENGTH, bounded
 from ..native import bytes_vocabulary, compile_lark, explain, to_json
 from .formats import FORMATS
+from .growth import expanded_size
 
 # Between two tokens: one space, or a new line and its indent. So whitespace cannot loop.
 WHITESPACE = r"\x20|\n[\x20\t]{0,8}"
@@ -27,6 +28,7 @@ _NEEDS_U_ESCAPE = re.compile(r"[\x00-\x07\x0b\x0e-\x1f\x7f]")
 _DATA = {"const", "enum", "default", "examples"}
 _BY_NAME = {"properties", "patternProperties", "$defs", "definitions"}
 _APPLICATORS = {"const", "enum", "allOf", "anyOf", "oneOf", "$ref"}
+_MOST_NODES = 200_000
 _EXACT = 2**53  # llguidance holds numbers as doubles
 _BOUNDS = {"minimum": 1, "exclusiveMinimum": 1, "maximum": -1, "exclusiveMaximum": -1}  # inwards
 _SOUND_FORMATS = {"ipv4", "ipv6", "uuid", "unknown"}  # llguidance's others allow invalid values
@@ -40,7 +42,12 @@ class NotDirect(ValueError):
 def direct(schema: dict[str, Any], spaced: bool = True) -> str:
     """The body of a Lark rule. Call it on a thread with a large stack."""
     options = _OPTIONS if spaced else {"whitespace_flexible": False}
-    return check("%json " + to_json({**_prepared(schema), "x-guidance": options}))
+    body = "%json " + to_json({**_prepared(schema), "x-guidance": options})
+    if expanded_size(schema) > _MOST_NODES:
+        raise NotDirect("would expand too far")
+    if len(body) > 2 * MAX_GRAMMAR_LENGTH:  # rewriting spells each format only once
+        raise NotDirect("has too many formats")
+    return check(body)
 
 
 def check(body: str) -> str:

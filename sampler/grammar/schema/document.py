@@ -52,6 +52,7 @@ class Node:
     binding: dict[str, Any]
     base: str = _ROOT
     tag: str | None = None  # OpenAPI's discriminator
+    evaluates: bool = True  # its properties count for `unevaluatedProperties`
 
 
 class Claim(NamedTuple):
@@ -98,20 +99,29 @@ class Document:
         return self._nodes[id(schema)][1]
 
     def target(self, node: Node) -> Node:
-        reference = node.keywords["$ref"]
-        address, fragment = _resolved(node.base, reference)
+        return self.node(self._find(node.base, node.keywords["$ref"]))
+
+    def referent(self, schema: dict[str, Any]) -> Any:
+        """What its `$ref` points to, as written, or None."""
+        try:
+            return self._find(self._bases.get(id(schema), _ROOT), schema["$ref"])
+        except ValueError:
+            return None
+
+    def _find(self, base: str, reference: str) -> Any:
+        address, fragment = _resolved(base, reference)
         if address not in self._places:
             raise ValueError(f"$ref {reference[:200]!r} is to another document; put it in $defs")
         try:
             if fragment and not fragment.startswith("/"):
-                return self.node(self._places[f"{address}#{fragment}"])
+                return self._places[f"{address}#{fragment}"]
             schema = self._places[address]
             for step in unquote(fragment).split("/")[1:]:
                 name = step.replace("~1", "/").replace("~0", "~")
                 schema = schema[int(name) if type(schema) is list and name.isdecimal() else name]
         except (LookupError, TypeError):
             raise ValueError(f"$ref {reference[:200]!r} points to nothing") from None
-        return self.node(schema)
+        return schema
 
     def _read(self, schema: dict[str, Any]) -> Node:
         keywords = {key: _checked(key, value) for key, value in schema.items() if key in _KEYWORDS}

@@ -1,6 +1,7 @@
 """What the keywords of each JSON type do to a shape, and the ways to break them."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
 from .document import Claim, Document, Node, Term, term
@@ -92,7 +93,7 @@ def with_items(shape: Shape, prefix: list[Term], rest: Term) -> Shape:
 
 def closed(shape: Shape, since: int, node: Node) -> Shape:
     """Apply `unevaluatedProperties` to what the schemas met `since` then do not cover."""
-    seen = [each.keywords for each in shape.objects[since:]]
+    seen = [each.keywords for each in shape.objects[since:] if each.evaluates]
     if any("additionalProperties" in keywords for keywords in seen):
         return shape
     rest = {
@@ -100,6 +101,12 @@ def closed(shape: Shape, since: int, node: Node) -> Shape:
         for key in ("properties", "patternProperties")
     } | {"additionalProperties": node.keywords["unevaluatedProperties"]}
     return shape._replace(objects=(*shape.objects, Node(rest, {})))
+
+
+def unevaluated(shape: Shape, since: int) -> Shape:
+    """The schemas met `since` then hold, but `closed` will not see them."""
+    hidden = (replace(node, evaluates=False) for node in shape.objects[since:])
+    return shape._replace(objects=(*shape.objects[:since], *hidden))
 
 
 def has_type(keywords: dict[str, Any], kind: Kind) -> bool:

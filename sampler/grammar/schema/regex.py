@@ -16,6 +16,7 @@ _UNESCAPED = r'[^"\\\x00-\x1f\x7f]'
 _ESCAPED = {'"': '"', "\\": r"\\", "\n": "n", "\r": "r", "\b": "b", "\t": "t", "\f": "f"}
 CHARACTER = rf'(?:{_UNESCAPED}|\\["\\nrbtf])'
 
+_LONGEST = 10_000
 _CONTROLS = {"n": 10, "r": 13, "t": 9, "f": 12, "v": 11, "0": 0, "b": 8}
 _SPACES = "\t\r  \xa0\xa0\u1680\u1680\u2000\u200a\u2028\u2029\u202f\u202f\u205f\u205f\u3000\u3000"
 # Each pair of characters is a range.
@@ -68,6 +69,8 @@ class _Set(NamedTuple):
 
 
 def parse(pattern: str) -> Regex:
+    if len(pattern) > _LONGEST:
+        raise Unsupported(f"has over {_LONGEST} characters")
     parser = _Parser(pattern)
     regex = parser.either()
     if parser.position < len(pattern):

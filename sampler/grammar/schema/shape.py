@@ -10,6 +10,7 @@ Kind: TypeAlias = Literal["null", "boolean", "number", "string", "array", "objec
 SCALARS: tuple[Kind, ...] = "string", "number", "boolean", "null"
 CONTAINERS: tuple[Kind, ...] = "array", "object"
 KINDS = SCALARS + CONTAINERS
+_COUNTLESS = 10**9  # Lark counts in 32 bits
 
 
 class Bound(NamedTuple):
@@ -62,7 +63,7 @@ class Shape(NamedTuple):
         return self.least <= count and (self.most is None or count <= self.most)
 
     def sized(self, least: int = 0, most: int | None = None) -> "Shape":
-        limits = [limit for limit in (self.most, most) if limit is not None]
+        limits = [min(limit, _COUNTLESS) for limit in (self.most, most) if limit is not None]
         return self._replace(least=max(self.least, least), most=min(limits, default=None))
 
     def requiring(self, *names: str) -> "Shape":

@@ -11,8 +11,19 @@ from typing import Any
 
 from ..limits import MAX_STEPS, Budget
 from .document import NEVER, Claim, Document, Node, Term, term
-from .keywords import broken, closed, containing, dependencies, enums, exactly, has_type, met
+from .keywords import (
+    broken,
+    closed,
+    containing,
+    dependencies,
+    enums,
+    exactly,
+    has_type,
+    met,
+    unevaluated,
+)
 from .shape import KINDS, SCALARS, Kind, Shape, everything, kind_of
+from .tags import Tags, apart
 from .texts import Texts
 
 _MOST_SHAPES = 32  # that are kept where two lists of alternatives multiply
@@ -29,6 +40,7 @@ class Solver:
         self._document = document
         self._texts = texts
         self._budget = budget
+        self._tags = Tags(document, budget)
         self._solved: dict[tuple[Term, Kind], list[Shape] | None] = {}
         self._constants: dict[tuple[int, Kind], dict[Any, None]] = {}
 
@@ -106,6 +118,7 @@ class Solver:
         self, shapes: list[Shape], step: Callable[..., list[Shape]], *given: Any
     ) -> list[Shape]:
         """Where the results are too many, every shape keeps its first, then its second."""
+        self._budget.spend(len(shapes) // 2)
         results = [found for shape in shapes if (found := step(shape, *given))]
         if len(results) <= 1:
             return results[0] if results else []
@@ -186,7 +199,8 @@ class Solver:
 
     def _meet_enum(self, shape: Shape, values: dict[Any, None]) -> list[Shape]:
         if shape.kind not in SCALARS:
-            return [each for node in values for each in self._meet(shape, node)]
+            shapes = [each for node in values for each in self._meet(shape, node)]
+            return [unevaluated(each, len(shape.objects)) for each in shapes]
         kept = values if shape.values is None else (each for each in shape.values if each in values)
         return self._checked(shape._replace(values=tuple(kept))) if values else []
 
@@ -212,18 +226,24 @@ class Solver:
         if kind == "array" and "contains" in keywords:
             shapes = self._each(shapes, containing, node, self._document)
             shapes = self._each(shapes, self._checked)
+        ignored = "dependencies" in keywords and "dependencies" not in node.binding
         for name, needs in dependencies(keywords) if kind == "object" else ():
-            shapes = self._each(shapes, self._meet_dependency, name, self._needs(needs))
+            shapes = self._each(shapes, self._meet_dependency, name, self._needs(needs), ignored)
         return shapes
 
     def _meet_any(self, shape: Shape, options: list[Node], only: bool) -> list[Shape]:
+        found = [
+            (n, each) for n, option in enumerate(options) for each in self._meet(shape, option)
+        ]
+        if not only or not found:
+            return [each for _, each in found]
+        tags = [self._tags.of_schema(option, shape.kind) for option in options]
         shapes = []
-        for index, option in enumerate(options):
-            for each in self._meet(shape, option):
-                self._budget.spend(only * len(options) // 8)
-                shapes.append(
-                    each.denying(*options[:index], *options[index + 1 :]) if only else each
-                )
+        for index, each in found:
+            self._budget.spend(1 + (len(options) + len(each.denied)) // 8)
+            own = self._tags.of_shape(each)
+            rivals = (n for n, theirs in enumerate(tags) if n != index and not apart(own, theirs))
+            shapes.append(each.denying(*(options[n] for n in rivals)))
         return shapes
 
     def _condition(self, keywords: dict[str, Any]) -> list[Node]:
@@ -238,9 +258,12 @@ class Solver:
             return Node({"required": needs}, {"required": needs})
         return self._document.node(needs)
 
-    def _meet_dependency(self, shape: Shape, name: str, needs: Node) -> list[Shape]:
+    def _meet_dependency(self, shape: Shape, name: str, needs: Node, ignored: bool) -> list[Shape]:
         absent = [] if name in shape.required else [shape.claiming(name, NEVER)]
-        return absent + self._filled(self._meet(shape.requiring(name), needs), [name])
+        present = self._filled(self._meet(shape.requiring(name), needs), [name])
+        if ignored:
+            present = [unevaluated(each, len(shape.objects)) for each in present]
+        return absent + present
 
     # Breaking a schema
 
@@ -250,7 +273,7 @@ class Solver:
         return self._break(shape._replace(denied=shape.denied[1:]), shape.denied[0])
 
     def _break(self, shape: Shape, node: Node) -> list[Shape]:
-        self._budget.spend(1 + len(shape.denied) // 256)
+        self._budget.spend(1 + len(shape.denied) // 64)
         if not has_type(node.binding, shape.kind):
             return [shape]
         ways = []
