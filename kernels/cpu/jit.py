@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any, TypeAlias, TypeVar, cast
 
 import numba
-from numba.core.caching import FunctionCache
+from numba.core.caching import CompileResultCacheImpl, FunctionCache, UserProvidedCacheLocator
 from numpy.typing import NDArray
 
 from ..folders import cache_folder
@@ -42,8 +42,22 @@ def parallel_kernel(function: Function) -> Function:
     return _cached(function, parallel=True)
 
 
+class _Locator(UserProvidedCacheLocator):  # type: ignore[misc]
+    """Numba would add the sources' path, so that each copy of the package compiled again."""
+
+    @classmethod
+    def get_suitable_cache_subpath(cls, py_file: str) -> str:
+        return Path(py_file).parent.name
+
+
+class _Files(CompileResultCacheImpl):  # type: ignore[misc]
+    _locator_classes = (_Locator,)
+
+
 class _Cache(FunctionCache):  # type: ignore[misc]
     """A file that is damaged or cannot be written costs a compile, and nothing more."""
+
+    _impl_class = _Files
 
     def load_overload(self, signature: Any, context: Any) -> Any:
         try:

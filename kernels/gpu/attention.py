@@ -86,7 +86,7 @@ def _weigh(
         scores = scores * scale
         scale = 1.0
     if CAP is not None:
-        scores = soft_cap(scores, CAP)
+        scores = soft_cap(scores, CAP, PORTABLE)
     if (behind < BLOCK - 1) | (behind + offsets.shape[0] > window):
         # Unsigned, a key that comes after its query is the farthest of all.
         distance = behind + offsets[:, None] - tl.arange(0, BLOCK)[None, :]

@@ -103,7 +103,7 @@ def _absorb(
     scores = gl.zeros([ROWS, BLOCK], gl.float32, by_key)
     scores = hopper.warpgroup_mma(queries, ks.index(stage).permute((1, 0)), scores, use_acc=False)
     if CAP is not None:
-        scores = soft_cap(scores * scale, CAP)
+        scores = soft_cap(scores * scale, CAP, False)
         scale = 1.0
     if AT_EDGE:
         keys = gl.arange(0, BLOCK, gl.SliceLayout(0, by_key))

@@ -39,7 +39,7 @@ def store_with_epilogue(
     elif ACTIVATION is not None:
         x = activated(x.to(tl.float32), ACTIVATION, PORTABLE)
     if CAP is not None:
-        x = soft_cap(x.to(tl.float32), CAP)
+        x = soft_cap(x.to(tl.float32), CAP, PORTABLE)
     columns = column + tl.arange(0, x.shape[1])[None, :]
     tl.store(targets + columns, x, real & (columns < width))
 

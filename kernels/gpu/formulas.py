@@ -83,9 +83,9 @@ def inverse_root(x: tl.tensor, PORTABLE: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def _sigmoid_tail(z: tl.tensor) -> tl.tensor:
-    """sigmoid(-|z|), with no division."""
-    size = tl.minimum(tl.abs(z), SIGMOID_LIMIT)
+def _decay(z: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """e = exp(-|z|), and 1 / (1 + e). An exact division would branch for every element."""
+    size = tl.minimum(tl.abs(z), SIGMOID_LIMIT, propagate_nan=tl.PropagateNan.ALL)
     biased = fma(size, -LOG2_E, ROUNDER + 127)
     f = fma(size, -LOG2_E, (ROUNDER + 127) - biased)
     series = fma(f, EXP2_SERIES[0], EXP2_SERIES[1])
@@ -96,7 +96,7 @@ def _sigmoid_tail(z: tl.tensor) -> tl.tensor:
     series = fma(small, RECIPROCAL_SERIES[0], RECIPROCAL_SERIES[1])
     for i in tl.static_range(2, 6):
         series = fma(series, small, RECIPROCAL_SERIES[i])
-    return small * series
+    return small, series
 
 
 @triton.jit
@@ -106,7 +106,8 @@ def _times_sigmoid(x: tl.tensor, z: tl.tensor, PORTABLE: tl.constexpr) -> tl.ten
         small = exp(-tl.abs(z))
         result = tl.div_rn(tl.where(z < 0, x * small, x), 1 + small)
     else:
-        result = fma(tl.abs(x) * -1.0, _sigmoid_tail(z), tl.maximum(x, 0.0))
+        small, share = _decay(z)
+        result = fma(tl.abs(x) * -1.0, small * share, tl.maximum(x, 0.0))
     return result
 
 
@@ -132,7 +133,11 @@ def activated(x: tl.tensor, ACTIVATION: tl.constexpr, PORTABLE: tl.constexpr) ->
 
 
 @triton.jit
-def soft_cap(x: tl.tensor, CAP: tl.constexpr) -> tl.tensor:
-    small = exp(tl.abs(x) * (-2 / CAP))
-    size = divide(1 - small, 1 + small) * CAP
+def soft_cap(x: tl.tensor, CAP: tl.constexpr, PORTABLE: tl.constexpr) -> tl.tensor:
+    if PORTABLE:
+        small = exp(tl.abs(x) * (-2 / CAP))
+        size = divide(1 - small, 1 + small) * CAP
+    else:
+        small, share = _decay(x * (2 / CAP))
+        size = fma(small, -CAP, CAP) * share
     return tl.where(x < 0, -size, size)

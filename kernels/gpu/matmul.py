@@ -21,9 +21,6 @@ from .epilogue import store_with_epilogue, with_epilogue
 from .launch import admit_next, has_copy_engine, new_rows, options, shared_bytes, wait
 
 Product = Callable[[Tensor, Matrix], Tensor]
-# A descriptor for the copy engine. Before Hopper there is no such engine, and Triton would load a
-# descriptor's elements one by one, so it is a pointer and the rows' stride.
-Source = tuple[Any, ...]
 
 _SPARE = 1024  # bytes of shared memory, for barriers
 _STRIP = tl.constexpr(2048)  # rows that sweep the weight together, so that it is read from L2
@@ -31,7 +28,8 @@ _STRIP = tl.constexpr(2048)  # rows that sweep the weight together, so that it i
 
 @triton.jit
 def _block(
-    source: "Source",
+    source: tl.tensor,  # a descriptor, or with a stride a pointer
+    stride: tl.tensor,
     first: tl.tensor,
     count: tl.tensor,
     at: tl.tensor,
@@ -40,20 +38,21 @@ def _block(
     DEPTH: tl.constexpr,
 ) -> tl.tensor:
     """[ROWS, DEPTH] from row `first` and input `at`, with zeros beyond the last input."""
-    if len(source) == 1:
-        block = source[0].load([first, at])
+    if stride is None:
+        block = source.load([first, at])
     else:
-        pointer, stride = source
         rows = tl.minimum(first + tl.arange(0, ROWS), count - 1).to(tl.int64)[:, None]
         inputs = at + tl.arange(0, DEPTH)[None, :]
-        block = tl.load(pointer + rows * stride + inputs, inputs < k, 0)
+        block = tl.load(source + rows * stride + inputs, inputs < k, 0)
     return block
 
 
 @triton.jit(do_not_specialize=["m"])
 def _product(
-    x: "Source",
-    w: "Source",
+    x: tl.tensor,
+    x_stride: tl.tensor,
+    w: tl.tensor,
+    w_stride: tl.tensor,
     out: tl.tensor,
     m: tl.tensor,
     n: tl.tensor,
@@ -78,8 +77,8 @@ def _product(
     wait()
     total = tl.zeros((COLUMNS, ROWS) if SWAP else (ROWS, COLUMNS), tl.float32)
     for at in range(0, k, DEPTH):
-        xs = _block(x, row, m, at, k, ROWS, DEPTH)
-        ws = _block(w, column, n, at, k, COLUMNS, DEPTH).to(xs.dtype)
+        xs = _block(x, x_stride, row, m, at, k, ROWS, DEPTH)
+        ws = _block(w, w_stride, column, n, at, k, COLUMNS, DEPTH).to(xs.dtype)
         if SWAP:
             total = tl.dot(ws, xs.T, total, input_precision="ieee")
         else:
@@ -106,8 +105,8 @@ class Tile:
         epilogue = weight.epilogue
         out = new_rows(x, m, weight.results)
         _product[(triton.cdiv(m, self.rows) * triton.cdiv(n, self.columns),)](
-            _source(x, _readable_rows(x), self.rows, self.depth),
-            _source(weight.data, n, self.columns, self.depth),
+            *_source(x, _readable_rows(x), self.rows, self.depth),
+            *_source(weight.data, n, self.columns, self.depth),
             *(out, m, n, k, out.stride(0)),
             *(weight.bias, epilogue.activation, epilogue.gated, epilogue.cap),
             *(self.rows, self.columns, self.depth, self.swap),
@@ -121,11 +120,12 @@ class Tile:
         return replace(self, stages=stages) if stages > 1 else None
 
 
-def _source(matrix: Tensor, readable: int, rows: int, depth: int) -> Source:
+def _source(matrix: Tensor, readable: int, rows: int, depth: int) -> tuple[Any, int | None]:
+    """Before Hopper, Triton would load a descriptor's elements one by one."""
     stride = matrix.stride(0)
     if not has_copy_engine():
         return matrix, stride
-    return (TensorDescriptor(matrix, [readable, matrix.shape[1]], [stride, 1], [rows, depth]),)
+    return TensorDescriptor(matrix, [readable, matrix.shape[1]], [stride, 1], [rows, depth]), None
 
 
 def _readable_rows(x: Tensor) -> int:

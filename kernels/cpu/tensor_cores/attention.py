@@ -11,11 +11,10 @@ import numpy as np
 from ...arithmetics import GRID_LIMIT
 from ...constants import BLOCK, GRID_ROUNDER, GRID_STEPS, LOG2_E, NO_SCORE, SEGMENT
 from ..arithmetic import f32, fma, i64
-from ..formulas import soft_cap
 from ..jit import Array, Scalar, helper, inline, parallel_kernel
 from ..matmul import PANEL
 from .definition import Rule
-from .formulas import power_of_two
+from .formulas import power_of_two, soft_cap
 from .matmul import accumulate
 
 State = tuple[Array, Array]  # top [rows], total [rows, padded width + PANEL]

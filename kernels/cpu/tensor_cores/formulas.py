@@ -46,8 +46,9 @@ def inverse_root(x: Scalar) -> Scalar:
 
 
 @inline
-def _times_sigmoid(x: Scalar, z: Scalar) -> Scalar:
-    size = min(abs(z), f32(SIGMOID_LIMIT))
+def _decay(z: Scalar) -> tuple[Scalar, Scalar]:
+    """e = exp(-|z|), and 1 / (1 + e). A NaN stays one."""
+    size = f32(SIGMOID_LIMIT) if abs(z) > SIGMOID_LIMIT else abs(z)
     biased = fma(size, f32(-LOG2_E), f32(ROUNDER + 127))
     f = fma(size, f32(-LOG2_E), f32(ROUNDER + 127) - biased)
     series = f32(EXP2_SERIES[0])
@@ -57,7 +58,22 @@ def _times_sigmoid(x: Scalar, z: Scalar) -> Scalar:
     series = f32(RECIPROCAL_SERIES[0])
     for coefficient in RECIPROCAL_SERIES[1:]:
         series = fma(series, small, f32(coefficient))
-    return fma(-abs(x), small * series, max(x, f32(0)))
+    return small, series
+
+
+@inline
+def _times_sigmoid(x: Scalar, z: Scalar) -> Scalar:
+    small, share = _decay(z)
+    return fma(-abs(x), small * share, max(x, f32(0)))
+
+
+@helper
+def soft_cap(x: Array, cap: float) -> None:
+    """cap · tanh(x / cap), in place."""
+    for j in range(len(x)):
+        small, share = _decay(x[j] * f32(2 / cap))
+        size = fma(small, f32(-cap), f32(cap)) * share
+        x[j] = -size if x[j] < 0 else size
 
 
 @helper

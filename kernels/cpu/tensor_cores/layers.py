@@ -4,10 +4,10 @@ An empty array stands for an argument that is absent.
 """
 
 from ..arithmetic import f32
-from ..formulas import new_terms, soft_cap
+from ..formulas import new_terms
 from ..jit import Array, kernel
 from ..layers import add, rotate
-from .formulas import activate, inverse_root, mean
+from .formulas import activate, inverse_root, mean, soft_cap
 
 
 @kernel
