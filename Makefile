@@ -11,6 +11,8 @@ BIN := $(VENV)/bin
 TORCH ?= torch==2.13.0
 # Most tests use tiny models, so two files side by side are quicker than two threads in one.
 ONE_THREAD := OMP_NUM_THREADS=1 GOMP_SPINCOUNT=2000
+# The tests start many processes, which should not each compile our modules again.
+BYTECODE := PYTHONDONTWRITEBYTECODE=
 
 .PHONY: serve test lint
 
@@ -18,7 +20,7 @@ serve: $(VENV)/installed
 	exec $(BIN)/isotoken serve $(ARGS)
 
 test: $(VENV)/installed-dev
-	$(ONE_THREAD) $(BIN)/pytest -n 2 --dist loadfile $(ARGS)
+	$(ONE_THREAD) $(BYTECODE) $(BIN)/pytest -n 2 --dist loadfile $(ARGS)
 
 lint: $(VENV)/installed-dev
 	$(BIN)/ruff check .

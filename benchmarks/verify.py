@@ -13,8 +13,9 @@ import typer
 from isotoken import LLM
 from isotoken.engine.config import EngineConfig
 from isotoken.server.api.bodies import CompletionBody
-from isotoken.server.api.completions import TextFormat
-from isotoken.server.api.render import whole_reply
+from isotoken.server.api.completions import ENDPOINT
+from isotoken.server.api.endpoint import Stamp
+from isotoken.server.api.pieces import encoded
 from isotoken.server.record.journal import Journal
 from isotoken.server.record.recorder import Recorder
 from isotoken.server.verify.lines import read_lines, record_on
@@ -50,16 +51,15 @@ def generate(llm: LLM, config: EngineConfig, body: CompletionBody, file: Path) -
     engine = llm.engine
     began = time.perf_counter()
     results = []
-    format_ = TextFormat(engine.intake, body)
-    engine.add(*format_.requests)
+    exchange = ENDPOINT.prepare(engine.intake, body)
+    engine.add(*exchange.requests)
     while engine.busy:
         results += engine.step()
     elapsed = time.perf_counter() - began
-    reply = {"object": format_.object_name, "system_fingerprint": llm.fingerprint}
-    reply |= whole_reply(body, format_, results)
+    reply = exchange.whole(Stamp(config.model, llm.fingerprint), results)
     assert reply["usage"]["completion_tokens"] == body.max_tokens
     recorder = Recorder(Journal(file), config, engine.intake, engine.provenance)
-    recorder.keep(body, format_.requests, results, reply)
+    recorder.keep(ENDPOINT, exchange, results, list(encoded(reply)))
     return elapsed
 
 

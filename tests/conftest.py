@@ -1,4 +1,5 @@
 import functools
+import gc
 import os
 from pathlib import Path
 
@@ -17,10 +18,19 @@ def pytest_addoption(parser):
     parser.addoption("--every-family", action="store_true", help=meaning)
 
 
+@pytest.hookimpl(tryfirst=True)  # before -m selects
 def pytest_collection_modifyitems(items):
     for item in items:
+        if item.get_closest_marker("hopper"):
+            item.add_marker(pytest.mark.gpu)
+            if torch.cuda.is_available() and torch.cuda.get_device_capability() != (9, 0):
+                item.add_marker(pytest.mark.skip(reason="needs a Hopper GPU"))
         if item.get_closest_marker("gpu") and not torch.cuda.is_available():
             item.add_marker(pytest.mark.skip(reason="needs a CUDA GPU"))
+
+
+def pytest_collection_finish():
+    gc.freeze()  # closing an engine collects garbage, which would walk every imported module
 
 
 @pytest.fixture(scope="session", params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])

@@ -10,6 +10,8 @@ from isotoken import StartupError
 from isotoken.kernels.ops import Heads, Matrix, capture_graph
 
 pytest.importorskip("triton")
+from triton.runtime.errors import OutOfResources, PTXASError
+
 from isotoken.kernels.gpu import attention, check, matmul
 
 
@@ -90,3 +92,45 @@ def test_attention_that_sums_in_another_order_is_refused():
     fastest = attention.candidates(heads, like.dtype)[0]
     planted = Shuffled(heads, fastest.whole, fastest.split)
     assert check.admitted_attention(reference, [planted, fastest], like) is fastest
+
+
+@pytest.mark.parametrize(
+    "error",
+    [PTXASError("too many registers"), OutOfResources(2, 1, "shared memory"), RuntimeError("pass")],
+)
+def test_a_candidate_that_does_not_build_is_passed_over(error):
+    def broken(x, weight):
+        raise error
+
+    reference = reference_product("cpu", torch.bfloat16)
+    like = Matrix(torch.empty(48, 64, dtype=torch.bfloat16), 48, 64)
+    [(_, admitted)] = check.admitted_products(
+        like, torch.bfloat16, [16], reference, lambda _: [broken]
+    )
+    assert admitted == [reference]
+
+
+def test_without_the_promise_attention_is_still_one_that_fits():
+    @dataclass(frozen=True)
+    class Planted(attention.Attention):
+        def __call__(self, qkv, cache, batch, spec):
+            if self.whole.stages > 1:
+                raise OutOfResources(147456, 101376, "shared memory")
+            return qkv
+
+    deep, shallow = (Planted(Heads(2, 1, 256), attention.Tile(64, 4, n)) for n in (2, 1))
+    like = torch.empty(1, dtype=torch.bfloat16)
+    assert check.runnable_attention([deep, shallow], like) is shallow
+    with pytest.raises(StartupError, match="shared memory for heads of width 256"):
+        check.runnable_attention([deep], like)
+
+
+@pytest.mark.gpu
+def test_a_product_has_the_same_bits_without_the_copy_engine(monkeypatch):
+    ops = ops_for("cuda")
+    x, data = check.cancelling_inputs(torch.empty(250, 531, dtype=ops.dtype, device="cuda"), 103)
+    weight = Matrix(data, *data.shape)
+    expected = ops.linear(x, weight)
+    monkeypatch.setattr(matmul, "has_copy_engine", lambda: False)
+    for tile in matmul.reference(ops.dtype), matmul.candidates(weight, ops.dtype, 16)[0]:
+        assert check.same_bits(tile(x, weight), expected)

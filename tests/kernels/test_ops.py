@@ -12,9 +12,15 @@ from kernel_checks import AttentionCase, assert_close, check_epilogues, check_no
 from isotoken.kernels.ops import NO_WINDOW, Heads
 
 
-@pytest.fixture(params=[torch.bfloat16, torch.float16, torch.float32], ids=str)
-def dtype(request):
-    return request.param
+def pytest_generate_tests(metafunc):
+    if "dtype" in metafunc.fixturenames:
+        cases = [
+            pytest.param(device, dtype, marks=[pytest.mark.gpu] * (device == "cuda"))
+            for device in ("cpu", "hopper", "cuda")
+            for dtype in (torch.bfloat16, torch.float16, torch.float32)
+            if (device, dtype) != ("hopper", torch.float32)
+        ]
+        metafunc.parametrize(("device", "dtype"), cases, ids=str)
 
 
 @pytest.fixture
@@ -60,7 +66,7 @@ def test_attention_is_right_and_the_same_for_every_chunking(device, dtype, heads
     ops.choose_kernels([], done=lambda: None)
     case = AttentionCase(ops, dtype, heads=heads, window=window)
     whole = case.run([(0, 600)])
-    assert_close(whole, case.expected())
+    assert_close(ops, whole, case.expected())
     for chunk in 1, 2, 5, 63, 64, 65, 511:
         spans = [(start, min(chunk, 600 - start)) for start in range(0, 600, chunk)]
         assert same_bits(case.run(spans, padding=chunk % 7), whole), chunk
@@ -80,7 +86,7 @@ def test_a_copied_block_is_equal_in_every_layer_and_the_rest_are_untouched(ops):
 def test_what_a_block_held_before_cannot_reach_its_next_owner(ops, dtype, stale):
     case = AttentionCase(ops, dtype, length=200)
     clean = case.run([(0, 70)])
-    case.run([(0, 200)], source=torch.full_like(case.qkv, 1).float().mul(stale).to(case.qkv.dtype))
+    case.run([(0, 200)], source=torch.full(case.qkv.shape, stale))
     assert same_bits(case.run([(0, 69), (69, 1)]), clean)
 
 

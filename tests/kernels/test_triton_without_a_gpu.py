@@ -33,3 +33,10 @@ def test_every_kernel_compiles(architecture):
     compiled = set(run("compile_kernels.py", architecture).split())
     assert {"_product", "_attend", "_merge_parts", "_scan", "cut", "_epilogue"} <= compiled
     assert ("_attend_whole" in compiled) == (architecture == "90")
+
+
+@pytest.mark.parametrize("architecture", ["86", "89", "100", "120"])
+def test_each_mode_has_a_tile_that_compiles_and_fits_shared_memory(architecture):
+    compiled = run("compile_kernels.py", architecture).split()
+    assert compiled.count("_attend") == 6
+    assert compiled.count("_product") == 4

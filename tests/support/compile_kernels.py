@@ -1,6 +1,7 @@
-"""Compile every Triton kernel for a GPU that is not here: `python compile_kernels.py 90`.
+"""Compile Triton kernels for a GPU that is not here: `python compile_kernels.py 90`.
 
-The backend runs as usual on host tensors, but each launch stops after compiling.
+The backend runs as usual on host tensors, but each launch stops after compiling, and fails as it
+would on that GPU if it needs too much shared memory.
 """
 
 import sys
@@ -11,11 +12,19 @@ from harness import Bench, batch_of, ops_for, sampling
 from triton.backends.compiler import GPUTarget
 from triton.runtime.jit import JITFunction
 
-from isotoken.kernels.gpu import attention, matmul
+from isotoken.kernels.gpu import attention, check, matmul
+from isotoken.kernels.gpu.launch import options
 from isotoken.kernels.ops import AttentionSpec, Epilogue, HeadNorms, Heads, Norm
+
+# The most for one program, by compute capability.
+SHARED_BYTES = {80: 166912, 86: 101376, 89: 101376, 90: 232448, 100: 232448, 120: 101376}
 
 
 class AbsentGpu:
+    def __init__(self, capability):
+        self.capability = capability
+        self.utils = self
+
     def get_current_device(self):
         return 0
 
@@ -23,18 +32,44 @@ class AbsentGpu:
         return 0
 
     def get_current_target(self):
-        return GPUTarget("cuda", int(sys.argv[1]), 32)
+        return GPUTarget("cuda", self.capability, 32)
+
+    def get_device_properties(self, device):
+        return {"max_shared_mem": SHARED_BYTES[self.capability]}
 
 
 def compile_only(kernel, grid):
-    def launch(*args, **options):
-        compiled = kernel.warmup(*args, grid=grid, **options)
+    def launch(*args, **given):
+        capability = triton.runtime.driver.active.capability
+        compiled = kernel.warmup(*args, grid=grid, **given)
+        code = compiled.asm["ptx"]
         assert compiled.asm["cubin"]
-        chained = "griddepcontrol.wait" in compiled.asm["ptx"]
-        assert chained == options["launch_pdl"] == (sys.argv[1] == "90"), compiled.name
+        assert ("griddepcontrol.wait" in code) == given["launch_pdl"] == (capability >= 90)
+        assert "tf32" not in code, compiled.name
+        assert compiled.name != "_product" or "cp.async" in code
+        assert compiled.metadata.shared <= SHARED_BYTES[capability], (compiled.name, given)
         print(compiled.name)
 
     return launch
+
+
+def launch_what_every_gpu_needs():
+    """The references, which each mode can fall back on, and the largest of the faster products.
+
+    A head takes the tile of the next power of two, and fp16 that of bf16.
+    """
+    for mode in "portable", "deterministic":
+        for width in 64, 128, 256:
+            ops = ops_for("triton", torch.bfloat16, Heads(16, 2, width), mode)
+            batch = batch_of(ops, [(0, 16)], [1])
+            cache = ops.new_cache(1, 2).layer(0)
+            ops.attend(ops.new_rows(16, 20 * width), cache, batch, AttentionSpec(0.1))
+        x = ops.new_rows(16, 256)
+        weight = ops.pack(torch.zeros(256, 256, dtype=torch.bfloat16))
+        ops.linear(x, weight)
+    for rows in 16, 256:
+        tiles = matmul.candidates(weight, ops.dtype, rows)[:-1]
+        max(tiles, key=lambda t: t.stages * t.depth * (t.rows + t.columns))(x, weight)
 
 
 def launch_layers(mode, heads, epilogue, centred):
@@ -65,6 +100,7 @@ def launch_everything(dtype=torch.bfloat16):
     ops, weight, batch = launch_layers(
         "deterministic", Heads(6, 2, 72), Epilogue("silu", True), False
     )
+    check._powers_on_grid[(1,)](weight.data, 1024, 1024, **options())
     ops.copy_block(ops.new_cache(1, 2), 0, 1)
     bench = Bench(ops, 50257)
     ops.embed(weight, ops.exchange_tokens(bench.sampler.history, batch))
@@ -73,6 +109,10 @@ def launch_everything(dtype=torch.bfloat16):
 
 
 if __name__ == "__main__":
-    triton.runtime.driver.set_active(AbsentGpu())
+    capability = int(sys.argv[1])
+    triton.runtime.driver.set_active(AbsentGpu(capability))
     JITFunction.__getitem__ = compile_only
-    launch_everything()
+    if capability in (80, 90):  # one with and one without the copy engine and chained launches
+        launch_everything()
+    if capability != 90:
+        launch_what_every_gpu_needs()

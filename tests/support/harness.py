@@ -15,7 +15,12 @@ def ints(values):
 
 
 def ops_for(device, dtype=None, heads=SOME_HEADS, mode="deterministic"):
-    """The device "triton" is the GPU backend on host tensors: for the interpreter or compiler."""
+    """The device "triton" is the GPU backend on host tensors: for the interpreter or compiler.
+
+    The device "hopper" is the CPU in that arithmetic.
+    """
+    if device == "hopper":
+        return open_ops(torch.device("cpu"), dtype or torch.bfloat16, heads, "hopper")
     if device == "cpu":
         return open_ops(torch.device("cpu"), torch.float32, heads)
     if device == "cuda":
@@ -33,9 +38,14 @@ def noise(seed, *shape):
     return torch.randn(shape, generator=torch.Generator().manual_seed(seed))
 
 
+def precision_of(ops):
+    """The type whose values the activations hold."""
+    return getattr(ops, "_narrow", ops.dtype)
+
+
 def rows_of(ops, x):
     """`x` as the backend's activations."""
-    return ops.new_rows(*x.shape).copy_(x)
+    return ops.new_rows(*x.shape).copy_(x.to(precision_of(ops)))
 
 
 def same_bits(a, b):

@@ -18,8 +18,9 @@ def layers():
         ops = ops_for("triton", dtype)
         assert len(list(check_product(ops, dtype))) == 3
         for check in check_norms, check_epilogues:
-            pairs = zip(check(ops, dtype), check(ops_for("cpu"), dtype), strict=True)
-            assert {same_bits(*pair) for pair in pairs} == {dtype == torch.float32}, check
+            twin = ops_for("cpu" if dtype == torch.float32 else "hopper", dtype)
+            pairs = zip(check(ops, dtype), check(twin, dtype), strict=True)
+            assert all(same_bits(*pair) for pair in pairs), check
 
 
 def paged_attention():
@@ -29,7 +30,7 @@ def paged_attention():
         ops.tiling = ops._attention.tiling
         case = AttentionCase(ops, dtype, 530, heads, window)
         spans = [(0, 509), (509, 5), (514, 15), (529, 1)]  # whole and split, across a segment's end
-        assert_close(case.run(spans, padding=3), case.expected())
+        assert_close(ops, case.run(spans, padding=3), case.expected())
 
 
 def sampler():

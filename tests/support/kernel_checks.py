@@ -6,7 +6,7 @@ The same checks run on the CPU, on a GPU and under Triton's interpreter.
 from functools import partial
 
 import torch
-from harness import SOME_HEADS, batch_of, noise, rows_of, same_bits
+from harness import SOME_HEADS, batch_of, noise, precision_of, rows_of, same_bits
 from torch.nn import functional
 
 from isotoken.kernels.ops import NO_WINDOW, AttentionSpec, Epilogue, HeadNorms, Norm
@@ -14,8 +14,8 @@ from isotoken.kernels.ops import NO_WINDOW, AttentionSpec, Epilogue, HeadNorms, 
 TABLE = [7, 3, 9, 1, 12, 5, 2, 11, 4, 10]  # ten blocks, so two segments
 
 
-def assert_close(actual, expected):
-    tolerance = {torch.float32: 2e-6, torch.float16: 2e-3, torch.bfloat16: 1e-2}[actual.dtype]
+def assert_close(ops, actual, expected):
+    tolerance = {torch.float32: 2e-6, torch.float16: 2e-3, torch.bfloat16: 1e-2}[precision_of(ops)]
     assert (actual.double().cpu() - expected).norm() <= tolerance * expected.norm()
 
 
@@ -29,7 +29,7 @@ def check_product(ops, dtype):
         x = rows_of(ops, noise(2, 103, inputs))
         packed = ops.pack(weight)
         whole = ops.linear(x, packed)
-        assert_close(whole, exact(x) @ exact(weight).T)
+        assert_close(ops, whole, exact(x) @ exact(weight).T)
         tokens = torch.tensor([outputs - 1, 0, 17], dtype=torch.int32, device=ops.device)
         assert same_bits(ops.embed(packed, tokens), weight[tokens.cpu()])
         yield x, packed, whole
@@ -42,13 +42,13 @@ def check_norms(ops, dtype):
         update = rows_of(ops, noise(2, 9, 1100) + 1)
         total = exact(residual) + exact(update)
         normed = ops.norm(residual, update, norm)
-        assert_close(residual, total)
+        assert_close(ops, residual, total)
         if norm.centred:
             assert_close(
-                normed, functional.layer_norm(total, [1100], exact(gain), exact(bias), 0.5)
+                ops, normed, functional.layer_norm(total, [1100], exact(gain), exact(bias), 0.5)
             )
         else:
-            assert_close(normed, functional.rms_norm(total, [1100], exact(gain), 0.5))
+            assert_close(ops, normed, functional.rms_norm(total, [1100], exact(gain), 0.5))
         assert same_bits(ops.norm(rows_of(ops, residual[4:5]), None, norm), normed[4:5])
         yield normed
 
@@ -65,21 +65,22 @@ def check_epilogues(ops, dtype):
     weight = noise(5, 2 * 131, 40).to(dtype)
     bias = noise(6, len(weight)).to(dtype)
     biased = exact(ops.linear(x, ops.pack(weight))) + exact(bias)
-    assert_close(ops.linear(x, ops.pack(weight, bias, Epilogue(cap=3.0))), 3 * (biased / 3).tanh())
+    capped = ops.linear(x, ops.pack(weight, bias, Epilogue(cap=3.0)))
+    assert_close(ops, capped, 3 * (biased / 3).tanh())
     gates, values = biased.chunk(2, dim=1)
     wide = rows_of(ops, 4 * noise(7, 3, 2100))
     for name, formula in FORMULAS.items():
         gated = ops.linear(x, ops.pack(weight, bias, Epilogue(name, gated=True)))
-        assert_close(gated, formula(gates) * values)
-        assert_close(alone := ops.activated(wide, name), formula(exact(wide)))
+        assert_close(ops, gated, formula(gates) * values)
+        assert_close(ops, alone := ops.activated(wide, name), formula(exact(wide)))
         yield alone
 
 
 class AttentionCase:
-    def __init__(self, ops, dtype, length=600, heads=SOME_HEADS, window=NO_WINDOW):
+    def __init__(self, ops, dtype, length=600, heads=SOME_HEADS, window=NO_WINDOW, scale=0.17):
         self.ops = ops
         self.heads = heads
-        self.spec = AttentionSpec(0.17, window)
+        self.spec = AttentionSpec(scale, window)
         self.qkv = rows_of(ops, noise(1, length, (heads.query + 2 * heads.kv) * heads.width))
         turns = noise(2, length, heads.width // 2)
         self.angles = torch.cat([turns.cos(), turns.sin()], dim=1).to(ops.device)
