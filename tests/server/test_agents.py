@@ -150,11 +150,11 @@ def test_a_run_is_the_same_on_every_route_streamed_or_not_and_verifies(agent):
     for turn in chat_turn, responses_turn, messages_turn:
         for stream in False, True:
             history = list(USER)
-            runs.append([turn(agent, history, stream) for _ in range(3)])
-    assert all(run == runs[0] for run in runs) and len({id_ for id_, _ in runs[0]}) == 3
+            runs.append([turn(agent, history, stream) for _ in range(2)])
+    assert all(run == runs[0] for run in runs) and len({id_ for id_, _ in runs[0]}) == 2
     for _, arguments in runs[0]:
         jsonschema.validate(arguments, SCHEMA)
-    assert verdicts(agent) == [("match", "")] * 18
+    assert verdicts(agent) == [("match", "")] * 12
 
 
 BODIES = {

@@ -85,6 +85,9 @@ def test_the_server_and_llm_agree(small, tiny_sentencepiece, device):
     fields = {name: value for name, value in PROBE.items() if name != "prompt"}
     with LLM(tiny_sentencepiece, device=device, kv_cache_tokens=2048) as llm:
         [expected] = llm.generate("The kettle", SamplingParams(**fields))[0].outputs
+        released = llm.engine.provenance.released_fingerprint
+    reply = small.ask(prompt="a", max_tokens=1, system_fingerprint=released)
+    assert reply["system_fingerprint"] == llm.fingerprint != released
     choice = small.choice(
         **PROBE, return_tokens_as_token_ids=True, system_fingerprint=llm.fingerprint
     )
