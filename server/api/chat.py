@@ -35,9 +35,8 @@ def _turn(intake: Intake, body: ChatBody) -> Turn:
         logprobs=(body.top_logprobs or 0) if body.logprobs else None,
         max_tokens=body.max_completion_tokens or sampling.max_tokens,
     )
-    with in_own_words(
-        {"max_tokens": "max_completion_tokens"} if body.max_completion_tokens else {}
-    ):
+    sent = "max_completion_tokens" if body.max_completion_tokens else "max_tokens"
+    with in_own_words({"max_tokens": sent}):
         return intake.turn(body, sampling, body.stream)
 
 
@@ -77,9 +76,8 @@ class ChatExchange(ChoicesExchange):
         *earlier, last = deltas or [{} if split else {"content": ""}]
         if part.first:
             # The role gets a chunk of its own, as from OpenAI; their SDK's accumulator expects it.
-            earlier.insert(
-                0, {"role": "assistant", "content": None if split else "", "refusal": None}
-            )
+            role = ChatMessage(role="assistant", content=None if split else "", refusal=None)
+            earlier.insert(0, role)
         bare = {"index": output.index, "finish_reason": None, "seed": output.seed, "logprobs": None}
         for delta in earlier:
             yield cast(ChatChoice, {**bare, "delta": delta}), 0

@@ -10,6 +10,7 @@ from pydantic import ValidationError
 
 from ...engine.intake import Intake
 from ...engine.request import Request, Update
+from ...engine.text.messages import check_count
 from . import limits
 from .bodies import Addressed
 from .errors import ApiError, invalid
@@ -108,6 +109,8 @@ def validated(kind: type[Body], fields: Any) -> Body:
     """`fields` is a new request's JSON, or its bytes if it was not sent as JSON."""
     if isinstance(fields, bytes):
         raise ApiError(400, "send the body as JSON, with Content-Type: application/json")
+    if isinstance(fields, dict):
+        check_count(fields.get("messages"))
     try:
         return kind.model_validate(fields)
     except ValidationError as error:

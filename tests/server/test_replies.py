@@ -216,6 +216,8 @@ def test_a_body_is_checked_before_it_is_parsed(small, content, status, reason):
         (COMPLETIONS, {"prompt": "a", "n": "2"}, "invalid_type", "n"),
         (COMPLETIONS, {"prompt": "a", "n": 0}, "invalid_value", "n"),
         (CHAT, {"messages": USER, "guided_json": {}}, None, "structured_outputs"),
+        (CHAT, {"messages": [{}] * 190_000}, None, "the limit is 20000"),
+        ("/tokenize", {"messages": [{}] * 20_001}, None, "the limit is 20000"),
         ("/detokenize", {"tokens": [5] * (2**20 + 1)}, None, "limit"),
         ("/tokenize", {"prompt": "1 " * 2**20}, None, "over 1048576 bytes"),
         ("/v1/embedings", {}, "unknown_url", "POST /v1/embedings"),
