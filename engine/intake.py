@@ -12,7 +12,7 @@ from ..sampler.errors import RequestError
 from ..sampler.fields import all_ints, encodable
 from ..sampler.grammar.matcher import Grammars
 from ..sampler.params import Sampling, SamplingParams
-from ..sampler.sampler import Vocabulary
+from ..sampler.vocabulary import Vocabulary
 from .request import Request, SelectChoices
 from .schedule.sequence import common_length
 from .text.encoder import TooManyTokensError
@@ -77,11 +77,11 @@ class Intake:
         text = template.render(chat, split)
         eos_ids = self.vocabulary.eos_ids
         ends = [end for end in end_ids(template, chat, eos_ids) if end < self.vocabulary.drawable]
-        request = self.chat_request(text, replace(sampling, end_token_ids=tuple(ends)), stream)
+        request = self._chat_request(text, replace(sampling, end_token_ids=tuple(ends)), stream)
         turn = Turn(request, text, chat, template, eos_ids)
         return turn.in_stages(self.grammars) if split else turn
 
-    def chat_request(self, text: str, sampling: Sampling, stream: bool = False) -> Request:
+    def _chat_request(self, text: str, sampling: Sampling, stream: bool) -> Request:
         """For a text from `render`, where the template has already put any special tokens."""
         if sampling.echo:
             raise RequestError("echo", "is not supported in chat")

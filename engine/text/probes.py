@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from itertools import combinations
 from typing import Any, Self, TypeVar
 
-from ...kernels.ops import StartupError
+from ...kernels.errors import StartupError
 from ..schedule.sequence import common_length
 from .messages import EFFORTS, Effort
 from .parsers.syntaxes import (

@@ -8,7 +8,7 @@ from typing import Any, Self
 
 from jinja2 import TemplateSyntaxError
 
-from ...kernels.ops import StartupError
+from ...kernels.errors import StartupError
 from ...sampler.errors import RequestError
 from .history import Folding, Layout, Said, said_in
 from .messages import EFFORTS, Chat, Effort
