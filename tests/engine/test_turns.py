@@ -262,6 +262,19 @@ def test_a_bare_value_takes_its_type_from_the_schema(schema, written, value):
     assert made.arguments == json.dumps({"x": value}, ensure_ascii=False)
 
 
+@pytest.mark.parametrize(("longest", "written"), [(10_000, "a</b"), (10_001, '"a</b"')])
+def test_a_bare_string_may_have_a_large_limit(longest, written):
+    schema = {"properties": {"x": {"type": "string", "minLength": 4, "maxLength": longest}}}
+    offered = [tool("f", parameters=schema, strict=True)]
+    intake = intake_for(TEMPLATES["glm47"], "text")
+    text = "<tool_call>f<arg_key>x</arg_key><arg_value>{}</arg_value></tool_call>"
+    assert (
+        reply(intake, text.format(written), tools=offered).tool_calls[0].arguments
+        == '{"x": "a</b"}'
+    )
+    assert reply(intake, text.format(written[:3]), tools=offered) is None
+
+
 def test_call_ids_follow_the_seed_the_prompt_and_the_place():
     def ids(seed, text):
         asked = {"messages": [{"role": "user", "content": text}], "params": {"seed": seed}}

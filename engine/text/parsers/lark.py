@@ -9,6 +9,9 @@ from .symbols import Alphabet, runs
 NOTHING = '""'
 
 _ANY_TEXT = "/(?s:.*)/"
+# llguidance sees at once that nothing is outside this. With `_ANY_TEXT` it would search every
+# length that a text may have, and meet its limit partway through a call.
+_ANY_BYTES = r"(~/[^\s\S]/)"
 
 
 class Lark:
@@ -63,7 +66,7 @@ class Lark:
             return " ".join([lexeme, *map(_run, rest)])
         if texts is None:
             return self.rule(f"{_ANY_TEXT} {closing}", "[lazy]")
-        without = f"({texts}) & ~({_ANY_TEXT} {closing} {_ANY_TEXT})"
+        without = f"({texts}) & ~({_ANY_BYTES} {closing} {_ANY_BYTES})"
         return self.terminal(f"({without}) {to_json(pad)} {closing}")
 
 

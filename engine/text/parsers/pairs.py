@@ -14,6 +14,9 @@ from .lark import NOTHING, Lark, either
 from .shapes import Shapes, Strings, allows_null, has_only, members_of, strings_of, type_of
 from .syntaxes import Pairs
 
+# Counting a bare text's characters takes about eight of the lexer's 250,000 states for each.
+_MOST_COUNTED = 10_000
+_MOST_DEMANDED = 1000  # compiling searches for a text of the least length
 _NUMBER = r"/-?(0|[1-9][0-9]*)(\.[0-9]+)?([eE][+-]?[0-9]+)?/"
 _CONSTANT = "/true|false|null|True|False|None/"
 _SINGLE_QUOTED = r"""/'([^'\\]|\\[\\'"nrtbf])*'/"""
@@ -70,6 +73,8 @@ def bare_text(shapes: Shapes, schema: Any, pairs: Pairs) -> tuple[Strings | None
 
 
 def _fit(strings: Strings, end: str) -> bool:
+    if strings.shortest > _MOST_DEMANDED or (strings.longest or 0) > _MOST_COUNTED:
+        return False
     return not any(end in choice for choice in strings.choices or ())
 
 
