@@ -86,7 +86,7 @@ def test_a_grammar_that_allows_one_token_gives_finite_logprobs(smol):
     [
         {"structured_outputs": {"regex": "([a-"}},
         {"structured_outputs": {"json": ""}},
-        {"response_format": schema_format({"type": "array", "uniqueItems": True})},
+        {"response_format": schema_format({"$ref": "#/$defs/missing"})},
         {"response_format": {"type": "json_schema"}},
     ],
     ids=str,
