@@ -20,7 +20,12 @@ LAYERS = ["server", "engine", "sampler", "kernels"]
 SOURCES = [path.relative_to(ROOT) for layer in LAYERS for path in (ROOT / layer).rglob("*.py")]
 
 
+@functools.cache
 def imported_by(path):
+    return list(_imports(path))
+
+
+def _imports(path):
     package = ".".join(["isotoken", *path.parent.parts])
     for node in ast.walk(ast.parse((ROOT / path).read_text())):
         if isinstance(node, ast.Import):
@@ -40,7 +45,6 @@ def test_imports_run_one_way_and_reach_the_kernels_only_through_ops():
                     assert module in ("ops", "errors", "constants"), path
 
 
-@functools.cache
 def import_graph():
     """Every import counts, even one inside a function or under TYPE_CHECKING."""
     names = {path: ".".join(["isotoken", *path.with_suffix("").parts]) for path in SOURCES}

@@ -3,6 +3,7 @@
 import asyncio
 import itertools
 import json
+import re
 from dataclasses import replace
 
 import httpx
@@ -12,6 +13,7 @@ from servers import CHAT, COMPLETIONS, joined
 from isotoken import StartupError
 from isotoken.engine.config import EngineConfig
 from isotoken.engine.start.startup import start_engine
+from isotoken.server.api.table import ENDPOINTS
 from isotoken.server.cluster.calls import Identity, Lost
 from isotoken.server.cluster.door import Door
 from isotoken.server.cluster.options import ClusterConfig
@@ -151,6 +153,51 @@ def test_scores_are_the_same_after_a_takeover(client, route, body):
     client.replicas.lives = [0]
     assert client.reply(route, body) == undisturbed
     assert client.count("takeovers") == 1
+
+
+AGENTS = {
+    "/v1/responses": {"input": "Tea?", "max_output_tokens": 24},
+    "/v1/messages": {"messages": TALK["messages"], "max_tokens": 24},
+    "/v1/messages/count_tokens": {"messages": TALK["messages"]},
+}
+
+
+def test_every_endpoint_is_tried_here():
+    assert ENDPOINTS.keys() == {COMPLETIONS, CHAT, "/v1/select", *AGENTS}
+
+
+def test_tokens_are_counted_with_no_replica(client):
+    client = client()
+    route = "/v1/messages/count_tokens"
+    counted = client.post(AGENTS[route], route).json()["input_tokens"]
+    assert not client.replicas.calls
+    assert counted == client.reply(CHAT, TALK)["usage"]["prompt_tokens"]
+
+
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize("route", ["/v1/responses", "/v1/messages"])
+def test_an_agents_reply_is_the_same_after_two_takeovers(client, route, stream):
+    client = client(seed=5)
+
+    def reply():
+        """The text of a stream's deltas, and the rest less ids, times and counts of events."""
+        text = client.post({**AGENTS[route], "stream": stream}, route).raise_for_status().text
+        text = re.sub(
+            r'"(\w*id|\w+_at|sequence_number|\w*cache\w*)":("[^"]*"|\d+)', r'"\1":0', text
+        )
+        events = list(map(json.loads, re.findall(r"^(?:data: )?(\{.*)$", text, re.MULTILINE)))
+        deltas = {
+            "response.output_text.delta": lambda event: event["delta"],
+            "content_block_delta": lambda event: event["delta"]["text"],
+        }
+        said = "".join(deltas[each["type"]](each) for each in events if each.get("type") in deltas)
+        return said, [each for each in events if each.get("type") not in deltas]
+
+    undisturbed = reply()
+    assert bool(undisturbed[0]) == stream and undisturbed[1]
+    client.replicas.lives = [4, 8]
+    assert reply() == undisturbed
+    assert (client.count("takeovers"), bool(client.count("takeover_tokens"))) == (2, stream)
 
 
 def test_a_request_without_a_seed_keeps_the_one_that_the_door_drew(client):

@@ -227,6 +227,23 @@ def test_the_key_guards_the_same_routes_under_a_prefix_and_comes_in_either_heade
         assert http.post("/llmhealth").status_code == 401
 
 
+def test_a_guards_refusal_has_the_shape_of_the_endpoint():
+    key = {"x-api-key": "key"}
+    with serving("key", root_path="/llm") as http:
+        for headers, content, status, kind in (
+            ({}, b"{}", 401, "authentication_error"),
+            (key, bytes(MAX_BODY_BYTES + 1), 413, "request_too_large"),
+            (key | {"Content-Encoding": "br"}, b"{}", 415, "invalid_request_error"),
+        ):
+            anthropic, openai = (
+                http.post(f"/llm/v1/{path}", content=content, headers=JSON | headers)
+                for path in ("messages", "responses")
+            )
+            assert anthropic.status_code == openai.status_code == status
+            assert (anthropic.json()["type"], anthropic.json()["error"]["type"]) == ("error", kind)
+            assert openai.json()["error"].keys() == {"message", "type", "param", "code"}
+
+
 def test_a_forwarded_address_is_believed_only_from_a_listed_proxy(http):
     def address(http):
         return http.get("/client", headers={"X-Forwarded-For": "192.0.2.1"}).json()
