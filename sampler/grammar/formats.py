@@ -14,7 +14,7 @@ from ..options import Options
 from .gbnf.convert import from_gbnf
 from .gbnf.syntax import is_gbnf
 from .lark import from_lark, is_lark
-from .limits import MAX_LARK_LENGTH, bounded
+from .limits import MAX_LARK_LENGTH, MAX_SCHEMA_LENGTH, bounded
 from .native import to_json
 from .schema.convert import schema_rule
 
@@ -110,7 +110,7 @@ def _from_grammar(text: str) -> str:
 def _from_schema(schema: Any) -> str:
     try:
         if isinstance(schema, str):
-            schema = json.loads(bounded(schema).removeprefix("\ufeff"))
+            schema = json.loads(bounded(schema, MAX_SCHEMA_LENGTH).removeprefix("\ufeff"))
     except (json.JSONDecodeError, RecursionError) as error:
         raise ValueError(f"the schema is not valid JSON: {error}") from None
     return "start: " + schema_rule(schema)

@@ -5,6 +5,7 @@ from collections import OrderedDict
 from typing import Generic, TypeVar
 
 MAX_GRAMMAR_LENGTH = 200_000  # characters, as given
+MAX_SCHEMA_LENGTH = 2_000_000  # with its descriptions; without them, a grammar's limit holds
 MAX_LARK_LENGTH = 2_000_000  # characters, once rewritten
 MAX_STEPS = 500_000
 

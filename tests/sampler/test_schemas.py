@@ -94,6 +94,10 @@ KINDS = {
         {"type": "object", "patternProperties": {"^a": INTEGER, "b$": {"minimum": 5}}},
         [{"ab": 5}, {"a": 1}, {"b": "s"}, {"ab": 1}, {"ab": "s"}],
     ),
+    "line breaks in a key": (
+        {"patternProperties": {"^a.*$": INTEGER}, "propertyNames": STRING},
+        [{"ab": 1}, {"b\n": "s"}, {"a\n": "s"}, {"a\rb": "s"}],
+    ),
     "unevaluatedProperties": (
         obj(a={}) | {"allOf": [obj(b={})], "unevaluatedProperties": False},
         [{"a": 1, "b": 1}, {"a": 1, "c": 1}],
@@ -285,7 +289,8 @@ def test_a_schema_that_llguidance_enforces_reaches_it_unchanged():
         ({"x-guidance": {"lenient": True}}, "x-guidance"),
         ({"maximum": float("nan")}, "JSON"),
         ({"const": "\ud800"}, "surrogate"),
-        ({"description": "a" * limits.MAX_GRAMMAR_LENGTH}, "limit"),
+        ({"const": "a" * limits.MAX_GRAMMAR_LENGTH}, "limit is 200000"),
+        ({"description": "a" * limits.MAX_SCHEMA_LENGTH}, "limit is 2000000"),
         ("[" * 50000, "not valid JSON"),
         ("", "not valid JSON"),
         ([1], "must be an object"),
@@ -296,6 +301,13 @@ def test_a_bad_or_unenforceable_schema_is_refused_with_the_reason(schema, reason
     with pytest.raises(RequestError, match=reason) as refusal:
         StructuredOutputs(json=schema).as_grammar()
     assert "\n" not in str(refusal.value)
+
+
+def test_descriptions_do_not_count_against_the_length_of_a_grammar():
+    schema = obj("a", a={"const": {"title": "t"}}, title=INTEGER)
+    state = start(json=schema | {"description": "a" * limits.MAX_GRAMMAR_LENGTH})
+    assert accepts(state, '{"a":{"title":"t"},"title":1}')
+    assert not accepts(state, '{"a":{"title":"t"},"title":"s"}')
 
 
 def test_alternatives_that_would_multiply_are_thinned():

@@ -8,7 +8,7 @@ import json
 from typing import Any, NamedTuple
 
 from ...fields import encodable
-from ..limits import Budget, Cache, bounded
+from ..limits import MAX_GRAMMAR_LENGTH, MAX_SCHEMA_LENGTH, Budget, Cache, bounded
 from ..native import on_new_stack, to_json
 from .direct import NotDirect, check, direct
 from .writer import NoValue, rewritten
@@ -20,6 +20,7 @@ class _Converted(NamedTuple):
 
 
 _COMPILE_STEPS = 200
+_PROSE = {"description", "markdownDescription", "title", "$comment"}
 _CONVERTED: Cache[_Converted] = Cache(16_000_000)  # characters
 
 
@@ -36,7 +37,7 @@ def schema_rule(schema: Any, budget: Budget | None = None) -> str:
         text = to_json(schema)
     except (TypeError, ValueError, RecursionError) as error:
         raise ValueError(f"the schema is not valid JSON: {error}") from None
-    converted = _CONVERTED.get(encodable(bounded(text)))
+    converted = _CONVERTED.get(encodable(bounded(text, MAX_SCHEMA_LENGTH)))
     if converted is None:
         converted = on_new_stack(_convert, text)
         _CONVERTED.put(text, converted, len(text) + len(converted.lark) + 500)
@@ -47,6 +48,9 @@ def schema_rule(schema: Any, budget: Budget | None = None) -> str:
 
 def _convert(text: str) -> _Converted:
     schema = json.loads(text)
+    if len(text) > MAX_GRAMMAR_LENGTH:
+        schema = _without_prose(schema)
+        bounded(to_json(schema))
     budget = Budget()
     budget.spend(_COMPILE_STEPS)
     try:
@@ -57,3 +61,15 @@ def _convert(text: str) -> _Converted:
         return _Converted(check(rewritten(schema, budget)), budget.spent)
     except NoValue as error:
         raise ValueError(f"allows no value that can be enforced: {str(error) or reason}") from None
+
+
+def _without_prose(node: Any) -> Any:
+    if isinstance(node, list):
+        return list(map(_without_prose, node))
+    if not isinstance(node, dict):
+        return node
+    return {
+        key: value if key in ("const", "enum") else _without_prose(value)
+        for key, value in node.items()
+        if not (key in _PROSE and isinstance(value, str))
+    }

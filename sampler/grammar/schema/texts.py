@@ -86,7 +86,13 @@ class Texts:
                 self._notes.append(f"pattern {pattern[:100]!r} {reason}")
         if (found := self._searches[pattern]) is None:
             return _NONE
-        return found if holds else both([other_than(found)])
+        # Leave out the strings on which Python's regexes differ from ECMAScript's.
+        doubtful = [_holding(r"[\x{85}\x{feff}]")] * (r"\s" in pattern.lower())
+        if holds:
+            return both([found, *map(other_than, doubtful)])
+        doubtful += [_then(found, literal("\n"))] * ("$" in pattern)
+        doubtful += [_holding(r"\\r|[\x{2028}\x{2029}]")] * ("." in pattern)
+        return both([other_than(either([found, *doubtful]))])
 
     def surely(self, pattern: str, holds: bool, text: str) -> bool:
         spelt = list(to_json(text).encode())
@@ -116,7 +122,7 @@ class Texts:
 
     def _search(self, regex: Regex) -> str:
         if isinstance(regex, Plain):
-            return f"({ANY} /{regex.regex}/ {ANY})"
+            return _holding(regex.regex)
         later = self._from(regex, ANY, start=False)
         return either([self._from(regex, ANY, start=True), _then(_SOME, later)])
 
@@ -165,6 +171,10 @@ class Texts:
                 case _:
                     rest = self._from(parts[index], rest, starts[index])
         return rest
+
+
+def _holding(regex: str) -> str:
+    return f"({ANY} /{regex}/ {ANY})"
 
 
 def _then(first: str, rest: str) -> str:
