@@ -14,8 +14,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from llguidance import LLExecutor, LLMatcher, LLParserLimits
 from llguidance.numpy import fill_next_token_bitmask_par
+from numpy.typing import NDArray
 
-from ...kernels.ops import Ints
 from .formats import Grammar
 from .limits import Cache
 from .native import compile_lark, large_stacks, vocabulary
@@ -60,7 +60,7 @@ class GrammarState(NamedTuple):
     """A place in a grammar. If `error` is set, its mask allows nothing."""
 
     matcher: LLMatcher
-    mask: Ints
+    mask: NDArray[np.int32]
     error: str
     trail: _Trail | None = None  # while its lexer is shared
 
