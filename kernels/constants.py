@@ -41,6 +41,7 @@ BELOW_ONE = 1 - 2**-24  # the largest fp32 under 1
 
 # GELU's tanh form is x · sigmoid(x · (a · x² + b)), for this (a, b).
 GELU_TANH = (0.07135481627260025, 1.5957691216057308)
+SWISH_RATE = 1.702  # of gpt-oss's gate
 # The normal tail beyond |x| is t·P(t)·exp(-x² / 2), for t = 1 / (1 + TAIL_RATE · |x|), to 8e-8.
 # The coefficients are those of Abramowitz and Stegun's formula 7.1.26, halved.
 TAIL_RATE = 0.23164188826636045

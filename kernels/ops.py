@@ -20,6 +20,8 @@ from .cpu.threads import start_threads
 from .errors import StartupError
 from .folders import cache_folder
 from .platforms import gpu_libraries, host_libraries
+from .quantised import E4M3_LARGEST, STRETCH, Quantised, Scheme, Weight, joined
+from .routing import NO_EXPERT, Router, Routing
 from .slots import (
     BAD_LOGITS,
     ENDS,
@@ -51,8 +53,10 @@ __all__ = [
     "ACTIVATIONS",
     "BAD_LOGITS",
     "BLOCK",
+    "E4M3_LARGEST",
     "ENDS",
     "NOTHING_ALLOWED",
+    "NO_EXPERT",
     "NO_SLOT",
     "NO_TOKEN",
     "NO_WINDOW",
@@ -62,6 +66,8 @@ __all__ = [
     "PORTABLE",
     "PROMPT_TOO",
     "SCRATCH_BLOCK",
+    "STRETCH",
+    "TENSOR_CORES",
     "Activation",
     "Arithmetic",
     "AttentionSpec",
@@ -78,17 +84,23 @@ __all__ = [
     "Norm",
     "Ops",
     "Packed",
+    "Quantised",
     "Readings",
+    "Router",
+    "Routing",
     "Rows",
+    "Scheme",
     "Settings",
     "Spans",
     "StartupError",
     "Tiling",
     "Wanted",
+    "Weight",
     "cache_folder",
     "capture_graph",
     "gpu_libraries",
     "host_libraries",
+    "joined",
     "open_ops",
 ]
 

@@ -6,6 +6,8 @@ from typing import Literal, get_args
 
 from torch import Tensor
 
+from .quantised import Quantised
+
 Mode = Literal["deterministic", "portable", "unchecked"]
 # "deterministic" is a device's fastest arithmetic. The name of one insists on it.
 Wanted = Mode | Literal["hopper"]
@@ -36,6 +38,7 @@ class AttentionSpec:
 
     scale: float
     window: int = NO_WINDOW  # a query sees this many keys, its own included
+    sinks: Tensor | None = None  # fp32 [query heads]: an unscaled score more, which has no value
 
 
 @dataclass(frozen=True)
@@ -45,6 +48,9 @@ class Epilogue:
     activation: Activation | None = None
     gated: bool = False  # the first half of the outputs, activated, multiplies the second
     cap: float | None = None
+    # gpt-oss's gate: for g <= limit and u within ±limit, (u + 1) · g · sigmoid(SWISH_RATE · g).
+    limit: float | None = None
+    scale: float | None = None  # multiplies last
 
 
 PLAIN = Epilogue()
@@ -52,18 +58,26 @@ PLAIN = Epilogue()
 
 @dataclass(frozen=True)
 class Matrix:
-    """A weight of shape [outputs, inputs], packed by `Ops.pack`."""
+    """A weight of shape [outputs, inputs], or one for each expert, packed by `Ops.pack`."""
 
     data: Tensor
     outputs: int
     inputs: int
     bias: Tensor | None = None
     epilogue: Epilogue = PLAIN
+    experts: int | None = None
+    quantised: Quantised | None = None  # whose codes are `data`
+    parts: tuple["Matrix", ...] = ()  # in place of `data`, if its outputs are not stored alike
 
     @property
     def kind(self) -> Hashable:
         """Matrices of one kind can use the same kernels."""
-        return self.outputs, self.inputs, self.data.dtype, self.bias is None, self.epilogue
+        shape = self.experts, self.outputs, self.inputs
+        storage: Hashable = self.data.dtype
+        if coded := self.quantised:
+            absent = coded.zeros is None, coded.factors is None, coded.group_of is None
+            storage = coded.scheme, coded.scales.dtype, absent
+        return shape, storage, self.bias is None, self.epilogue, tuple(p.kind for p in self.parts)
 
     @property
     def is_plain(self) -> bool:

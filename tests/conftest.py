@@ -33,6 +33,10 @@ def pytest_collection_finish():
     gc.freeze()  # closing an engine collects garbage, which would walk every imported module
 
 
+def pytest_sessionfinish():
+    gc.unfreeze()
+
+
 @pytest.fixture(scope="session", params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def device(request):
     return request.param

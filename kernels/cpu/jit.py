@@ -49,6 +49,9 @@ class _Locator(UserProvidedCacheLocator):  # type: ignore[misc]
     def get_suitable_cache_subpath(cls, py_file: str) -> str:
         return Path(py_file).parent.name
 
+    def get_source_stamp(self) -> int:
+        return 0  # the folder's name already stands for the sources
+
 
 class _Files(CompileResultCacheImpl):  # type: ignore[misc]
     _locator_classes = (_Locator,)
