@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import importlib
 import logging
+import os
 import signal
 import socket
 from collections.abc import Iterator
@@ -33,8 +34,9 @@ _LAST_WORDS = 2.0  # seconds for errors to reach clients before their connection
 def serve(config: ServerConfig, engine: EngineConfig) -> int:
     """Run until a signal or the engine's death, and return the exit status."""
     configure_logging()
-    if engine.tensor_parallel_size > 1 and under_torchrun():
-        from ..engine.start.startup import follow_unless_first
+    if engine.tensor_parallel_size > 1 and under_torchrun() and os.environ["RANK"] != "0":
+        with starting():
+            from ..engine.start.startup import follow_unless_first
 
         follow_unless_first(engine)
     raise_file_limit()

@@ -14,6 +14,7 @@ from typing import Any, NoReturn
 
 from ...kernels.ops import StartupError
 from ..checkpoint.config import one_line
+from ..children import resume_collecting
 from ..config import EngineConfig
 from ..ranks.group import Place, RankLost, dist
 from .assembly import assemble
@@ -40,6 +41,7 @@ def follow(
         with suppress(ValueError):  # off the main thread
             signal.signal(number, signal.SIG_IGN)
     resolved = resolve(config, place)
+    resume_collecting()
     group = meet(place, resolved.uses_nccl, store)
     group.watch(end)
     try:
@@ -58,7 +60,7 @@ def follow(
         end()
 
 
-def _follow_parent() -> NoReturn:
+def main() -> NoReturn:
     """Rank 0 has started this process, and holds its stdin open for as long as it lives."""
     options, rank, path = json.loads(sys.stdin.readline())
 
@@ -72,7 +74,3 @@ def _follow_parent() -> NoReturn:
     watcher.start()
     place = Place(rank, config.tensor_parallel_size, rank, config.tensor_parallel_size)
     follow(config, place, dist.FileStore(path), linger=partial(watcher.join, 0.2))
-
-
-if __name__ == "__main__":
-    _follow_parent()

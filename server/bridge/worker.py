@@ -8,6 +8,7 @@ import threading
 from queue import SimpleQueue
 from typing import Any, NoReturn, assert_never
 
+from ...engine.children import resume_collecting
 from ...engine.engine import Engine
 from ...engine.intake import Intake
 from ...engine.ranks.group import RankLost
@@ -21,17 +22,16 @@ _log = logging.getLogger(__name__)
 _UNDELIVERED = 2  # reports: one that the server is working on, and the next
 
 
-def main(descriptor: int) -> None:
+def main(descriptor: str) -> None:
     configure_logging()
-    connection = socket.socket(fileno=descriptor)
+    connection = socket.socket(fileno=int(descriptor))
     connection.set_inheritable(False)
     inbox: SimpleQueue[Any] = SimpleQueue()
     threading.Thread(target=_listen, args=(connection, inbox), daemon=True).start()
 
     def share(intake: Intake) -> None:
         connection.sendall(channel.frame(intake))
-        gc.freeze()
-        gc.enable()
+        resume_collecting()
 
     try:
         engine = start_engine(inbox.get(), share, _give_up)

@@ -50,7 +50,9 @@ def cluster(model, request):
 
 
 def engine_of(replica):
-    [engine] = [each for each in replica.children() if "isotoken.server.bridge" in each.cmdline()]
+    [engine] = [
+        each for each in replica.children() if "isotoken.server.bridge.worker" in each.cmdline()
+    ]
     return engine
 
 

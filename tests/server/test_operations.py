@@ -4,12 +4,14 @@ import json
 import signal
 import socket
 import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
+from pathlib import Path
 
 import httpx
 import pytest
-from servers import COMPLETIONS, ISOTOKEN, Server, eventually, has_ended
+from servers import CHAT, COMPLETIONS, ISOTOKEN, Server, eventually, has_ended
 
 from isotoken.server.bridge.worker import _explained
 
@@ -61,6 +63,13 @@ def test_tokenising_a_huge_text_blocks_no_other_request(small):
             answered += bool(small.chunks(prompt="a", max_tokens=1))
     assert huge.result()["count"] >= 1_000_000
     assert answered > 3
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_the_http_process_does_without_torch(smol):
+    smol.ask(CHAT, messages=[{"role": "user", "content": "Tea?"}], max_tokens=1)
+    for process, has_torch in (smol.process, False), (smol.engine_process, True):
+        assert ("libtorch" in Path(f"/proc/{process.pid}/maps").read_text()) == has_torch
 
 
 def test_metrics_count_what_happened(small):
