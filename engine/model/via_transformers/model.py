@@ -55,6 +55,10 @@ class TransformersSpec:
     max_positions: int
 
     @property
+    def routers(self) -> None:
+        return None
+
+    @property
     def longest(self) -> int:
         return self.max_positions
 
@@ -97,6 +101,7 @@ class TransformersModel:
         self.ops = table.ops
         self.depth = len(spec.attention_specs)
         self.widths = [spec.width]
+        self.routers = None
         self._outline = Outline(spec.config, self.ops.dtype)
         self.modules: list[Any] = list(self._outline.whole.modules())
         self._names = self._stored_names()
@@ -133,7 +138,13 @@ class TransformersModel:
     def can_be_captured(self, max_length: int, sizes: Sequence[int] | None) -> bool:
         return Trial(self, self.spec.vocabulary, max_length, sizes).can_be_captured()
 
-    def trunk(self, tokens: Tensor, batch: Batch, caches: Sequence[Cache]) -> list[Tensor]:
+    def trunk(
+        self,
+        tokens: Tensor,
+        batch: Batch,
+        caches: Sequence[Cache],
+        routed: list[Tensor] | None = None,
+    ) -> list[Tensor]:
         ops = self.ops
         layers = zip(caches, self.spec.attention_specs, strict=True)
 
@@ -149,7 +160,12 @@ class TransformersModel:
 
         return [self._outline.run(tokens, batch.positions, attend).last_hidden_state[0]]
 
-    def logits(self, hidden: Sequence[Tensor]) -> Tensor:
+    def logits(
+        self,
+        hidden: Sequence[Tensor],
+        routed: list[Tensor] | None = None,
+        slots: Tensor | None = None,
+    ) -> Tensor:
         output = self.spec.output_type(last_hidden_state=hidden[0].contiguous()[None])
         return self.ops.as_rows(self._outline.logits(output))
 
