@@ -9,7 +9,6 @@ from ...kernels.errors import StartupError
 if TYPE_CHECKING:  # it imports torch, which the HTTP process does without
     from ...kernels.ops import Heads
 
-_EXPERTS = "num_local_experts", "num_experts", "n_routed_experts", "moe_num_experts"
 _STATES = "state_size", "ssm_state_size", "mamba_d_state", "lru_width", "rescale_every"
 _GENERATORS = "ForCausalLM", "LMHeadModel", "Gemma3ForConditionalGeneration"
 _REMOTE = ", and isotoken does not run a repository's own code"
@@ -110,7 +109,6 @@ def _refuse_other_kinds(config: Any) -> None:
     kinds = set(setting("layer_types") or ()) - {"full_attention", "sliding_attention"}
     refused = {
         "quantised weights": setting("quantization_config") or setting("quantization"),
-        "a mixture of experts": any(setting(name) not in (None, 0, 1) for name in _EXPERTS),
         "state-space or recurrent layers": any(map(setting, _STATES)),
         "an encoder": setting("is_encoder_decoder") or setting("add_cross_attention"),
         "attention to later tokens": (

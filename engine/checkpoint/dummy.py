@@ -5,10 +5,12 @@ They are made by integer arithmetic and one multiplication, so every device gets
 
 import hashlib
 import math
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 
 import torch
 from torch import Tensor
+
+from .weights import Product
 
 # The sum of four uniform 16-bit integers has this mean and deviation.
 _MEAN = 2 * 65535
@@ -32,13 +34,26 @@ class DummyWeights:
     def tensor(self, name: str, shape: tuple[int, ...], device: torch.device) -> Tensor:
         if len(shape) == 1 and not name.endswith("bias"):
             return torch.ones(shape, dtype=self.dtype, device=device)
-        seed = int.from_bytes(hashlib.sha256(name.encode()).digest()[:7], "little")
-        flat = torch.empty(math.prod(shape), dtype=self.dtype, device=device)
+        return self.stack([name], shape, device)[0]
+
+    def stack(self, names: Sequence[str], shape: tuple[int, ...], device: torch.device) -> Tensor:
+        size = math.prod(shape)
+        seeds = torch.tensor(list(map(_seed, names)), device=device)[:, None]
+        flat = torch.empty(len(names), size, dtype=self.dtype, device=device)
         slab = 1 << (24 if device.type == "cuda" else 17)
-        for start in range(0, len(flat), slab):
-            part = flat[start : start + slab]
-            part.copy_(_noise(torch.arange(len(part), device=device).add_(seed + start)))
-        return flat.view(shape)
+        together = max(slab // size, 1)
+        for start in range(0, size, slab):
+            places = torch.arange(start, min(start + slab, size), device=device)
+            for rows, first in zip(flat.split(together), seeds.split(together), strict=True):
+                rows[:, start : start + slab] = _noise(first + places)
+        return flat.view(len(names), *shape)
+
+    def holds(self, product: Product) -> bool:
+        return True
+
+
+def _seed(name: str) -> int:
+    return int.from_bytes(hashlib.sha256(name.encode()).digest()[:7], "little")
 
 
 def _noise(counters: Tensor) -> Tensor:

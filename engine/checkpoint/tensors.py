@@ -2,14 +2,15 @@
 
 import contextlib
 import hashlib
+import itertools
 import json
 import math
 import os
 import re
 import tempfile
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 
 import torch
@@ -18,8 +19,10 @@ from torch import Tensor
 
 from ...kernels.ops import StartupError, cache_folder
 from .files import refuse_pointer
+from .weights import Product
 
 _DTYPES = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32}
+_OPENINGS = 256  # of one file, at most, to hash it
 # A vision tower, and the masks and frequencies that older versions of transformers saved.
 _SPARE = re.compile(r"vision_tower|multi_modal|inv_freq$|(attn|attention)\.(masked_)?bias$")
 # What torch.compile, DDP, FSDP, activation checkpointing, Lightning and PEFT put into names.
@@ -90,11 +93,17 @@ class Checkpoint:
         if tensor.shape[1:] == shape[1:] and (*tensor.shape[:1], *shape[:1]) == self._resized:
             padding = tensor.new_zeros(max(shape[0] - len(tensor), 0), *shape[1:])
             return torch.cat([tensor, padding]) if len(padding) else tensor[: shape[0]]
-        if tensor.shape != shape:
-            raise StartupError(
-                f"{name} has shape {tuple(tensor.shape)}, but the config says {shape}"
-            )
-        return tensor
+        return _shaped(name, tensor, shape)
+
+    def stack(self, names: Sequence[str], shape: tuple[int, ...], device: torch.device) -> Tensor:
+        if len(names) == 1:
+            return self.tensor(names[0], shape, device)[None]
+        self.used.update(names)
+        pairs = zip(names, self._read_each(names), strict=True)
+        return _stacked([_shaped(name, _plain(name, each), shape) for name, each in pairs], device)
+
+    def holds(self, product: Product) -> bool:
+        return self._find(product.names[0]) is not None
 
     def _headers(self) -> Iterator[tuple[str, str, int]]:
         """Each tensor's name, type and number of values."""
@@ -117,12 +126,13 @@ class Checkpoint:
         return stored
 
     def _read(self, name: str) -> Tensor:
-        stored = self._stored_name(name)
-        self._read_names.add(stored)
-        tensor = _mapped(self._homes[stored], stored)
-        if tensor.dtype not in _DTYPES.values():
-            raise StartupError(f"{name} is {tensor.dtype}; only bf16, fp16 and fp32 are supported")
-        return tensor
+        return _plain(name, next(self._read_each([name])))
+
+    def _read_each(self, names: Sequence[str]) -> Iterator[Tensor]:
+        stored = list(map(self._stored_name, names))
+        self._read_names.update(stored)
+        for file, run in itertools.groupby(stored, self._homes.__getitem__):
+            yield from _mapped(file, list(run))
 
     @cached_property
     def _digests(self) -> dict[str, str]:
@@ -138,11 +148,33 @@ def _names(file: Path) -> list[str]:
         raise StartupError(f"{file} is damaged or incomplete: {error}") from error
 
 
-def _mapped(file: Path, name: str) -> Tensor:
-    # Mapped afresh for each tensor, so that its pages leave our memory when it does.
+def _mapped(file: Path, names: Sequence[str]) -> list[Tensor]:
+    # Mapped afresh each time, so that the pages leave our memory when the tensors do.
     with safe_open(file, "pt") as opened:
-        tensor: Tensor = opened.get_tensor(name)
+        return list(map(opened.get_tensor, names))
+
+
+def _plain(name: str, tensor: Tensor) -> Tensor:
+    if tensor.dtype not in _DTYPES.values():
+        raise StartupError(f"{name} is {tensor.dtype}; only bf16, fp16 and fp32 are supported")
     return tensor
+
+
+def _shaped(name: str, tensor: Tensor, shape: tuple[int, ...]) -> Tensor:
+    if tensor.shape != shape:
+        raise StartupError(f"{name} has shape {tuple(tensor.shape)}, but the config says {shape}")
+    return tensor
+
+
+def _stacked(tensors: Sequence[Tensor], device: torch.device) -> Tensor:
+    first = tensors[0]
+    if len(tensors) == 1:
+        return first[None]
+    dtype = first.dtype if all(each.dtype == first.dtype for each in tensors) else torch.float32
+    stack = torch.empty(len(tensors), *first.shape, dtype=dtype, device=device)
+    for place, tensor in zip(stack, tensors, strict=True):
+        place.copy_(tensor)
+    return stack
 
 
 def _digests(file: Path) -> dict[str, str]:
@@ -157,8 +189,12 @@ def _digests(file: Path) -> dict[str, str]:
         if seal == _seal(key, text):
             return dict(json.loads(text))
     names = _names(file)
+    # Opening a file parses its whole header, which is long if it lists thousands of experts.
+    step = len(names) // _OPENINGS + 1
+    runs = [names[start : start + step] for start in range(0, len(names), step)]
     with ThreadPoolExecutor(min(8, os.cpu_count() or 1)) as pool:
-        digests = dict(zip(names, pool.map(lambda name: _digest(file, name), names), strict=True))
+        found = itertools.chain.from_iterable(pool.map(partial(_digest_each, file), runs))
+        digests = dict(zip(names, found, strict=True))
     with contextlib.suppress(OSError):  # without a writable cache, every start hashes again
         note.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.NamedTemporaryFile("w", dir=note.parent, delete=False) as draft:
@@ -174,7 +210,13 @@ def _seal(key: str, text: str) -> str:
 
 
 def _digest(file: Path, name: str) -> str:
-    tensor = _mapped(file, name)
-    digest = hashlib.sha256(f"{tensor.dtype} {list(tensor.shape)}".encode())
-    digest.update(tensor.reshape(-1).view(torch.uint8).numpy().data)
-    return digest.hexdigest()
+    return _digest_each(file, [name])[0]
+
+
+def _digest_each(file: Path, names: Sequence[str]) -> list[str]:
+    digests = []
+    for tensor in _mapped(file, names):
+        digest = hashlib.sha256(f"{tensor.dtype} {list(tensor.shape)}".encode())
+        digest.update(tensor.reshape(-1).view(torch.uint8).numpy().data)
+        digests.append(digest.hexdigest())
+    return digests

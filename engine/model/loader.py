@@ -1,14 +1,16 @@
 """What each kind of layer loads itself with. Only a rank's share of a tensor is read."""
 
 import itertools
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
 from functools import partial
 
 import torch
 from torch import Tensor
 
 from ...kernels.ops import PLAIN, Epilogue, Matrix, Norm
+from ..checkpoint.weights import Product
+from .cut import Cut, side_by_side, take
 from .layers.rope import Rope
 from .shard import Shard, Share
 from .table import Source, WeightTable
@@ -19,6 +21,24 @@ class NormSpec:
     eps: float
     centred: bool = False  # a LayerNorm, which has a bias, rather than an RMS norm
     offset: float = 0.0  # added to the stored gain
+
+
+@dataclass(frozen=True)
+class ExpertNames:
+    """One way to store a product of every expert."""
+
+    # Tensors, one for each share or one fused. "{}" is an expert's number, else the first axis is.
+    weights: tuple[str, ...]
+    transposed: bool = False  # a plain weight is stored as [inputs, outputs]
+    interleaved: bool = False  # fused outputs alternate: a gate, then its value
+
+    def describe(self) -> dict[str, object]:
+        """For the fingerprint, so the keys are fixed."""
+        return {
+            "weights": self.weights,
+            "transposed": self.transposed,
+            "interleaved": self.interleaved,
+        }
 
 
 @dataclass(frozen=True)
@@ -40,42 +60,70 @@ class Loader:
         epilogue: Epilogue = PLAIN,
     ) -> Matrix:
         """One matrix for the `shares` of several products, stored apart or fused in one module."""
-        totals = [share.total for share in shares]
-        if len(modules) == len(shares):
-            places = [(module, total, 0) for module, total in zip(modules, totals, strict=True)]
-        else:
-            starts = itertools.accumulate(totals[:-1], initial=0)
-            places = [(modules[0], sum(totals), start) for start in starts]
-        weights = []
-        biases = []
-        for (module, outputs, start), share in zip(places, shares, strict=True):
-            take = partial(_take, self.table.ops.device, self.table.dtype, share, start)
-            if self.transposed:
-                weight = Source(f"{module}.weight", (inputs, outputs), partial(take, dim=1))
-            else:
-                weight = Source(f"{module}.weight", (outputs, inputs), take)
-            weights.append(weight)
-            biases.append(Source(f"{module}.bias", (outputs,), take))
-        return self.table.matrix(weights, biases if bias else (), epilogue)
+        cuts = [
+            self._cut(Product((f"{module}.weight",), 0, inputs, None, self.transposed), held)
+            for module, held in _paired(modules, shares)
+        ]
+        return self._matrix(cuts, bias, epilogue)
+
+    def experts(
+        self,
+        at: str,
+        spellings: Sequence[ExpertNames],
+        count: int,
+        inputs: int,
+        shares: Sequence[Share],
+        bias: bool,
+        epilogue: Epilogue = PLAIN,
+    ) -> Matrix:
+        """Like `product`, for each of `count` experts, by the first spelling that is stored."""
+
+        def cuts_of(names: ExpertNames) -> list[Cut]:
+            cuts = []
+            for name, held in _paired(names.weights, shares):
+                fused = None if "{}" in name else count
+                each = (f"{at}.{name.format(expert)}" for expert in range(1 if fused else count))
+                product = Product(tuple(each), 0, inputs, fused, names.transposed)
+                cuts.append(self._cut(product, held, names.interleaved))
+            return cuts
+
+        ways = list(map(cuts_of, spellings))
+        stored = (cuts for cuts in ways if self.table.weights.holds(cuts[0].product))
+        return self._matrix(next(stored, ways[0]), bias, epilogue, count)
+
+    def router(self, module: str, count: int, bias: bool) -> Matrix:
+        """Every rank holds all of it."""
+        product = Product((f"{module}.weight",), 0, self.width)
+        return self._matrix([self._cut(product, [Share(count, 0, count)])], bias, PLAIN)
+
+    def has(self, module: str) -> bool:
+        """Whether a product is stored under this name."""
+        return self.table.weights.holds(Product((f"{module}.weight",), 0, 0))
 
     def head(self, module: str, count: int, epilogue: Epilogue) -> Matrix:
         """Ranks share its rows, which are never stored transposed."""
-        take = partial(_take, self.table.ops.device, self.table.dtype, self.shard.columns(count), 0)
-        return self.table.matrix(
-            [Source(f"{module}.weight", (count, self.width), take)], (), epilogue
-        )
+        product = Product((f"{module}.weight",), 0, self.width)
+        return self._matrix([self._cut(product, [self.shard.columns(count)])], False, epilogue)
 
     def embedding(self, module: str, count: int) -> Matrix:
         """Ranks share its columns."""
         share = self.shard.columns(self.width)
-        take = partial(_take, self.table.ops.device, self.table.dtype, share, 0, dim=1)
-        source = Source(f"{module}.weight", (count, self.width), lambda stored: take(stored).T)
-        return self.table.matrix([source])
+        columns = partial(take, self.table.ops.device, self.table.dtype, share)
+        return self.table.matrix(Source(f"{module}.weight", (count, self.width), columns))
 
-    def norm(self, module: str, width: int) -> Norm:
+    def floats(self, name: str, share: Share) -> Tensor:
+        """A share of a vector, in fp32 whatever the weights' type."""
+        held = partial(take, self.table.ops.device, torch.float32, share)
+        return self.table.vector(Source(name, (share.total,), lambda stored: held(stored[None])[0]))
+
+    def norm(self, module: str, width: int, order: Sequence[int] | None = None) -> Norm:
+        """`order` is that of its inputs, if they are not as stored."""
+        places = slice(None) if order is None else list(order)
+
         def vector(name: str, offset: float) -> Tensor:
             shifted = partial(_shifted, self.table.dtype, offset)
-            return self.table.vector(Source(f"{module}.{name}", (width,), shifted))
+            source = Source(f"{module}.{name}", (width,), lambda stored: shifted(stored[places]))
+            return self.table.vector(source)
 
         spec = self.norms
         gain = vector("weight", spec.offset)
@@ -88,18 +136,57 @@ class Loader:
             self._angles[rope, head_width] = table.to(self.table.ops.device)
         return self._angles[rope, head_width]
 
+    def _cut(self, product: Product, shares: Sequence[Share], interleaved: bool = False) -> Cut:
+        product = replace(product, outputs=sum(share.total for share in shares))
+        return Cut(product, shares, interleaved, self.table.ops.device, self.table.dtype)
 
-def _take(
-    device: torch.device, dtype: torch.dtype, share: Share, start: int, stored: Tensor, dim: int = 0
-) -> Tensor:
-    """A share of the product that begins at `start` along `dim`, as rows."""
-    whole = stored.movedim(dim, 0)[start : start + share.total]
-    part = whole[share.start : share.start + share.count].to(device, dtype)
-    if len(part) < share.count:
-        part = torch.cat([part, part.new_zeros(share.count - len(part), *part.shape[1:])])
-    if share.order is not None:
-        part = part.unflatten(0, (-1, len(share.order)))[:, list(share.order)].flatten(0, 1)
-    return part
+    def _matrix(
+        self, cuts: Sequence[Cut], bias: bool, epilogue: Epilogue, experts: int | None = None
+    ) -> Matrix:
+        weight = side_by_side([self._weight(cut) for cut in cuts]).flatten(0, 1)
+        biases = side_by_side([self._bias(cut) for cut in cuts]).flatten() if bias else None
+        matrix = self.table.ops.pack(weight, biases, epilogue, *[experts] if experts else [])
+        self.table.enter(matrix, *_sources(cuts))
+        return matrix
+
+    def _weight(self, cut: Cut) -> Tensor:
+        product = cut.product
+        return cut.weight(self.table.weights.stack(product.names, product.shape, cut.device))
+
+    def _bias(self, cut: Cut) -> Tensor:
+        product = cut.product
+        shape = product.stored_shape((product.outputs,))
+        return cut.bias(self.table.weights.stack(product.beside("bias"), shape, cut.device))
+
+
+def _paired(names: Sequence[str], shares: Sequence[Share]) -> list[tuple[str, Sequence[Share]]]:
+    if len(names) == 1:
+        return [(names[0], shares)]
+    return [(name, [share]) for name, share in zip(names, shares, strict=True)]
+
+
+def _sources(cuts: Sequence[Cut]) -> tuple[list[Source], list[Source], list[slice]]:
+    """A matrix's stored weights and biases, in the order of its rows, and the rows of each."""
+    weights = []
+    biases = []
+    for cut in cuts:
+        product = cut.product
+        shape = product.stored_shape((product.outputs,))
+        weight = partial(_as_rows, cut.weight)
+        bias = partial(_as_rows, cut.bias)
+        weights.append([Source(name, product.shape, weight) for name in product.names])
+        biases.append([Source(name, shape, bias) for name in product.beside("bias")])
+    heights = [cut.height * (cut.product.fused or 1) for cut in cuts] * len(weights[0])
+    borders = itertools.pairwise(itertools.accumulate(heights, initial=0))
+    return _by_expert(weights), _by_expert(biases), list(itertools.starmap(slice, borders))
+
+
+def _by_expert(parts: Sequence[Sequence[Source]]) -> list[Source]:
+    return list(itertools.chain.from_iterable(zip(*parts, strict=True)))
+
+
+def _as_rows(cut: Callable[[Tensor], Tensor], stored: Tensor) -> Tensor:
+    return cut(stored).flatten(0, 1)
 
 
 def _shifted(dtype: torch.dtype, offset: float, stored: Tensor) -> Tensor:

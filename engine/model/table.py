@@ -3,7 +3,6 @@
 Loading is the table's first write. CUDA graphs hold addresses, so each later one is in place.
 """
 
-import itertools
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -11,7 +10,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from ...kernels.ops import PLAIN, Epilogue, Matrix, Ops
+from ...kernels.ops import Epilogue, Matrix, Ops
 from ..checkpoint.weights import Weights
 
 Transform = Callable[[Tensor], Tensor]
@@ -66,20 +65,25 @@ class WeightTable:
         self.dtype = dtype
         self.slots: dict[str, list[Slot]] = {}
 
-    def matrix(
-        self, weight: Sequence[Source], bias: Sequence[Source] = (), epilogue: Epilogue = PLAIN
-    ) -> Matrix:
-        """Load products that read the same inputs as one."""
-        whole, rows = self._read(weight)
-        matrix = self.ops.pack(whole, self._read(bias)[0] if bias else None, epilogue)
-        self._add(
-            Slot(matrix.data, partial(_pack_weight, self.ops, epilogue), weight, rows, matrix)
-        )
-        if matrix.bias is not None:
-            self._add(
-                Slot(matrix.bias, partial(_pack_bias, self.ops, epilogue), bias, rows, matrix)
-            )
+    def matrix(self, source: Source) -> Matrix:
+        """Load one that has no bias and no epilogue."""
+        weight = source.transform(self._stored(source))
+        matrix = self.ops.pack(weight)
+        self.enter(matrix, [source], (), [slice(0, len(weight))])
         return matrix
+
+    def enter(
+        self,
+        matrix: Matrix,
+        weight: Sequence[Source],
+        bias: Sequence[Source],
+        rows: Sequence[slice],
+    ) -> None:
+        """Note where a loaded matrix came from, for later writes."""
+        how = self.ops, matrix.epilogue, matrix.experts
+        self._add(Slot(matrix.data, partial(_pack_weight, *how), weight, rows, matrix))
+        if matrix.bias is not None:
+            self._add(Slot(matrix.bias, partial(_pack_bias, *how), bias, rows, matrix))
 
     def vector(self, source: Source, pack: Transform | None = None) -> Tensor:
         """Load a tensor that takes no product."""
@@ -102,13 +106,6 @@ class WeightTable:
         for slot in dict.fromkeys(slot for name in tensors for slot in self.slots[name]):
             slot.write(tensors)
 
-    def _read(self, sources: Sequence[Source]) -> tuple[Tensor, list[slice]]:
-        distinct = {source.name: source for source in sources}  # a fused tensor is read once
-        stored = {name: self._stored(source) for name, source in distinct.items()}
-        pieces = [source.transform(stored[source.name]) for source in sources]
-        borders = itertools.accumulate(map(len, pieces), initial=0)
-        return _stacked(pieces), list(itertools.starmap(slice, itertools.pairwise(borders)))
-
     def _stored(self, source: Source) -> Tensor:
         return self.weights.tensor(source.name, source.shape, self.ops.device)
 
@@ -121,13 +118,13 @@ def _stacked(pieces: list[Tensor]) -> Tensor:
     return torch.cat(pieces) if len(pieces) > 1 else pieces[0]
 
 
-def _pack_weight(ops: Ops, epilogue: Epilogue, weight: Tensor) -> Tensor:
-    return ops.pack(weight, None, epilogue).data
+def _pack_weight(ops: Ops, epilogue: Epilogue, experts: int | None, weight: Tensor) -> Tensor:
+    return ops.pack(weight, None, epilogue, *[experts] if experts else []).data
 
 
-def _pack_bias(ops: Ops, epilogue: Epilogue, bias: Tensor) -> Tensor:
+def _pack_bias(ops: Ops, epilogue: Epilogue, experts: int | None, bias: Tensor) -> Tensor:
     """A backend orders a bias as it does the outputs, whatever the inputs are."""
-    packed = ops.pack(bias[:, None], bias, epilogue).bias
+    packed = ops.pack(bias[:, None], bias, epilogue, *[experts] if experts else []).bias
     assert packed is not None
     return packed
 

@@ -48,7 +48,7 @@ def refusal(model, **options):
     ("changes", "reason"),
     [
         ({"model_type": "mamba"}, "state-space"),
-        ({"model_type": "mixtral"}, "mixture of experts"),
+        ({"model_type": "phimoe"}, "mixture of experts of the type 'phimoe'"),
         ({"model_type": "t5"}, "an encoder"),
         ({"model_type": "bert", "architectures": ["BertForMaskedLM"]}, "not a decoder-only"),
         ({"model_type": "bert", "architectures": None}, "a mask other than a causal one"),

@@ -189,7 +189,7 @@ class TransformersModel:
     def _matrix(self, module: Any, transposed: bool = False) -> Matrix:
         if (name := self._names[module, "weight"]) not in self._packed:
             source = self._source(module, "weight", torch.t if transposed else None)
-            self._packed[name] = self.table.matrix([source])
+            self._packed[name] = self.table.matrix(source)
         # Code that goes round the module to its weight gets NaN, which the start-up check refuses.
         stand_in(module, "weight", self.ops.zeros((1,), self.ops.dtype)[0] + math.nan)
         return self._packed[name]

@@ -18,6 +18,7 @@ from .model import TransformersSpec
 from .outline import Outline, refusing, stand_in
 
 _ROWS = 3
+_EXPERTS = "num_local_experts", "num_experts", "n_routed_experts", "moe_num_experts"
 _NO_EFFECT = {"dropout", "position_ids", "cache_position", "use_cache", "return_dict", "is_causal"}
 
 
@@ -35,6 +36,7 @@ def survey(config: Any) -> TransformersSpec:
         return torch.zeros(1, _ROWS, heads.query, heads.width)
 
     with refusing(config):
+        _refuse_experts(config)
         _check_interface(config)
         outline = Outline(config, torch.float32, _mask)
         _zero(outline.whole)
@@ -53,6 +55,12 @@ def survey(config: Any) -> TransformersSpec:
         vocabulary=vocabulary,
         max_positions=positive(config.get_text_config(), "max_position_embeddings"),
     )
+
+
+def _refuse_experts(config: Any) -> None:
+    for part in config, config.get_text_config():
+        if any(getattr(part, name, None) not in (None, 0, 1) for name in _EXPERTS):
+            raise unsupported(f"a mixture of experts of the type {config.model_type!r}")
 
 
 def _check_interface(config: Any) -> None:

@@ -1,0 +1,66 @@
+"""A rank's outputs of a stored product, in the order that the kernels take them."""
+
+import itertools
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from ..checkpoint.weights import Product
+from .shard import Share
+
+
+@dataclass(frozen=True)
+class Cut:
+    """Several `shares` are of products that are stored fused."""
+
+    product: Product
+    shares: Sequence[Share]
+    interleaved: bool  # their outputs alternate, rather than follow one another
+    device: torch.device
+    dtype: torch.dtype
+
+    @property
+    def height(self) -> int:
+        return sum(share.count for share in self.shares)
+
+    def weight(self, stored: Tensor) -> Tensor:
+        """[experts or 1, height, inputs], from one plain tensor or a stack of them."""
+        stack = stored.reshape(-1, *stored.shape[-2:])
+        return self._rows(stack.mT if self.product.transposed else stack, self.dtype)
+
+    def bias(self, stored: Tensor) -> Tensor:
+        """[experts or 1, height]."""
+        return self._rows(stored.reshape(-1, self.product.outputs), self.dtype)
+
+    def _rows(self, stack: Tensor, dtype: torch.dtype, padding: int = 0) -> Tensor:
+        if self.interleaved:
+            wholes = stack.unflatten(1, (-1, len(self.shares))).unbind(2)
+        else:
+            wholes = stack.split([share.total for share in self.shares], dim=1)
+        parts = itertools.starmap(_held, zip(wholes, self.shares, strict=True))
+        moved = (part.to(self.device, dtype) for part in parts)
+        pairs = zip(moved, self.shares, strict=True)
+        return side_by_side([_arranged(part, share, padding) for part, share in pairs])
+
+
+def take(device: torch.device, dtype: torch.dtype, share: Share, stored: Tensor) -> Tensor:
+    """A share of the second axis."""
+    return _arranged(_held(stored, share).to(device, dtype), share, padding=0)
+
+
+def side_by_side(stacks: Sequence[Tensor]) -> Tensor:
+    return torch.cat(list(stacks), dim=1) if len(stacks) > 1 else stacks[0]
+
+
+def _held(whole: Tensor, share: Share) -> Tensor:
+    return whole[:, share.start : share.start + share.count]
+
+
+def _arranged(part: Tensor, share: Share, padding: int) -> Tensor:
+    if missing := share.count - part.shape[1]:
+        part = torch.cat([part, part.new_full((len(part), missing, *part.shape[2:]), padding)], 1)
+    if share.order is not None:
+        part = part.unflatten(1, (-1, len(share.order)))[:, :, list(share.order)].flatten(1, 2)
+    return part
