@@ -39,7 +39,7 @@ class Guide:
     watched: int = 0  # spans for which its masks will still be timed on their own
     essential: bool = False  # its span is too long to compute again, so the step waits for it
     guesses: list[int] | None = None  # set when its masks are asked for
-    # These end at the first guess that the grammar forbids, which no draw can equal.
+    # These end at the first guess that the grammar forbids, or where it is near its limits.
     states: list[GrammarState] = field(default_factory=list)
     masks: Future[list[Ints]] = field(default_factory=Future)
 
@@ -63,6 +63,8 @@ class Guide:
     def next_move(self) -> Move | None:
         if not self.states:
             return self.move
+        if self.states[-1].near_limits and not self.essential:
+            return None
         guesses = (self.guesses or [])[len(self.states) - 1 :]
         allowed = guesses and self.states[-1].allows(guesses[0])
         return Move(self.states[-1], guesses[0]) if allowed else None

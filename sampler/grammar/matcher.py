@@ -24,8 +24,9 @@ from .native import explain as explain
 # llguidance's own limits count work, not time, so a grammar meets them on any machine or on none.
 # Its default of 50,000 items is too few for a GBNF word that has to be read letter by letter.
 _LIMITS = LLParserLimits(step_max_items=2_000_000, verbose_errors=False)
-# Work that other sequences have done is free in a shared lexer. So its limits are far tighter than
-# those of a sequence that leaves it, and only the latter can fail a request.
+# Copies of a matcher have one lexer, so guesses, beams and other sequences spend its room and save
+# each other's work. Meeting a limit there fails no request: the place is reached again by its own
+# tokens alone, with far more work allowed for a mask, and only that verdict counts.
 _SHARED_LIMITS = LLParserLimits(max_lexer_states=10_000, verbose_errors=False)
 _UNSHARED_LIMITS = LLParserLimits(
     step_max_items=2_000_000, step_lexer_fuel=5_000_000, verbose_errors=False
@@ -54,6 +55,7 @@ class _Shared:
 class _Trail(NamedTuple):
     shared: _Shared
     tokens: tuple[Any, ...] = ()  # the earlier ones, in this form, and the last
+    redone: bool = False  # it has left a lexer that met a limit
 
 
 class GrammarState(NamedTuple):
@@ -62,7 +64,12 @@ class GrammarState(NamedTuple):
     matcher: LLMatcher
     mask: NDArray[np.int32]
     error: str
-    trail: _Trail | None = None  # while its lexer is shared
+    trail: _Trail | None = None  # how to reach it again
+
+    @property
+    def near_limits(self) -> bool:
+        """If so, the mask after a wrong guess could spoil its lexer, and that is dear to redo."""
+        return self.trail is not None and (self.trail.redone or self.trail.shared.spoilt)
 
     def allows(self, token: int) -> bool:
         return bool(self.mask[token >> 5] >> (token & 31) & 1)
@@ -111,7 +118,9 @@ class Grammars:
     def start(self, grammar: Grammar) -> GrammarState:
         """Call it on one of our threads. Each sequence compiles a grammar that is not shared."""
         if not grammar.shared:
-            return self._compile(grammar.lark, _LIMITS)
+            first = self._compile(grammar.lark, _LIMITS)
+            trail = _Trail(_Shared(grammar.lark, first))
+            return first._replace(matcher=first.matcher.deep_copy(), trail=trail)
         with self._sharing:
             shared = self._shared.get(grammar.lark)
             if shared is None or shared.spoilt:
@@ -133,14 +142,15 @@ class Grammars:
         states = self._states(matchers)
         for index, (state, token, _) in enumerate(moves):
             if state.trail:
-                trail = _Trail(state.trail.shared, (state.trail.tokens, token))
+                shared, earlier, redone = state.trail
+                trail = _Trail(shared, (earlier, token), redone)
                 states[index] = self._trusted(states[index]._replace(trail=trail))
         return states
 
     def _trusted(self, state: GrammarState) -> GrammarState:
-        """If a shared lexer has met a limit, follow the same tokens with one of our own."""
+        """If its lexer has met a limit, follow the same tokens with a new one."""
         assert state.trail is not None
-        shared, earlier = state.trail
+        shared, earlier, _ = state.trail
         if not state.error and not (state.matcher.is_stopped() and shared.has_failed()):
             return state
         shared.spoilt = True
@@ -148,10 +158,12 @@ class Grammars:
         while earlier:
             earlier, token = earlier
             tokens.append(token)
-        state = self._compile(shared.lark, _UNSHARED_LIMITS)
+        first = self._compile(shared.lark, _UNSHARED_LIMITS)
+        trail = _Trail(_Shared(shared.lark, first), state.trail.tokens, redone=True)
+        state = first._replace(matcher=first.matcher.deep_copy())
         while tokens and not state.error:
             [state] = self.advance([Move(state, tokens.pop(), last_use=True)])
-        return state
+        return state._replace(trail=trail)
 
     def _compile(self, lark: str, limits: LLParserLimits) -> GrammarState:
         matcher = compile_lark(self._tokenizer, lark, limits)

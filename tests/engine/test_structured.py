@@ -143,6 +143,7 @@ def test_a_dead_end_fails_its_own_request_only(llm):
 def test_a_grammars_limits_are_spent_by_its_own_sequence_alone(tiny_on_cpu, monkeypatch):
     limits = LLParserLimits(max_lexer_states=300, precompute_large_lexemes=False)
     monkeypatch.setattr(matcher, "_LIMITS", limits)
+    monkeypatch.setattr(matcher, "_UNSHARED_LIMITS", limits)
     digits = [tiny_on_cpu.engine.intake.tokenizer.pieces.index(digit) for digit in (b"0", b"1")]
     fields = {"structured_outputs": {"regex": "[01]*1[01]{12}"}, "allowed_token_ids": digits}
     short = SamplingParams(seed=0, n=12, max_tokens=60, **fields)  # each digit makes new states

@@ -6,6 +6,7 @@ import pytest
 from grammars import EOS, PIECES
 from llguidance import LLParserLimits
 
+from isotoken.engine.grammar.guide import Guide, work
 from isotoken.sampler.grammar import matcher
 from isotoken.sampler.grammar.formats import Grammar
 from isotoken.sampler.grammar.matcher import Grammars, Move
@@ -52,3 +53,36 @@ def test_a_full_lexer_is_noticed_without_the_matcher_that_filled_it(monkeypatch)
         [state] = grammars.advance([Move(state, digit)])
     assert first.trail.shared.has_failed()
     assert not grammars.start(Grammar(LARK, "tools", shared=True)).trail.shared.has_failed()
+
+
+def masks_until_failure(grammars, company):
+    """Along one text, while wrong guesses or losing beams leave it at every token."""
+    generator = random.Random(0)
+    text = generator.choices(b"01", k=400)
+    guide = Guide(Grammar(LARK, "structured_outputs"), EOS, ())
+    masks = []
+    for digit in text:
+        wrong = [digit ^ 1, *generator.choices(b"01", k=4)]
+        guide.guesses = wrong if company == "guesses" else []
+        work(grammars, [guide])
+        if guide.states[0].error:
+            return masks
+        masks.append(guide.masks.result()[0].tolist())
+        if company == "beams":
+            work(grammars, [guide.after([wrong[0]], last_use=False)])
+        guide = guide.after([digit], last_use=True)
+    raise AssertionError("it never met the limit")
+
+
+@pytest.mark.parametrize("company", ["guesses", "beams"])
+def test_a_grammar_meets_its_limit_at_the_same_token_in_any_company(monkeypatch, company):
+    limits = LLParserLimits(max_lexer_states=200, precompute_large_lexemes=False)
+    monkeypatch.setattr(matcher, "_LIMITS", limits)
+    monkeypatch.setattr(matcher, "_UNSHARED_LIMITS", limits)
+    grammars = Grammars(PIECES, [], [EOS], len(PIECES))
+    alone = masks_until_failure(grammars, None)
+    compiled = []
+    compile_lark = matcher.compile_lark
+    monkeypatch.setattr(matcher, "compile_lark", lambda *a: compiled.append(a) or compile_lark(*a))
+    assert masks_until_failure(grammars, company) == alone and len(alone) > 20
+    assert 2 < len(compiled) < len(alone) / 4  # the company spoilt a lexer, but not at every token
