@@ -45,6 +45,7 @@ class EngineConfig(BaseModel):
         "auto"
     )
     dtype: DType = "auto"
+    quantization: str | None = None
     max_model_len: Positive | None = None
     chat_template: Annotated[str, BeforeValidator(_path_text)] | None = None
     tool_call_parser: str = "auto"

@@ -108,7 +108,6 @@ def _refuse_other_kinds(config: Any) -> None:
 
     kinds = set(setting("layer_types") or ()) - {"full_attention", "sliding_attention"}
     refused = {
-        "quantised weights": setting("quantization_config") or setting("quantization"),
         "state-space or recurrent layers": any(map(setting, _STATES)),
         "an encoder": setting("is_encoder_decoder") or setting("add_cross_attention"),
         "attention to later tokens": (

@@ -16,7 +16,7 @@ from huggingface_hub import HfApi, constants, errors, snapshot_download
 from huggingface_hub.utils.tqdm import tqdm
 
 from ...kernels.errors import StartupError
-from .config import one_line, unsupported
+from .config import one_line
 
 _log = logging.getLogger(__name__)
 
@@ -38,8 +38,12 @@ _INDEX = "model.safetensors.index.json"
 _SINGLE = "model.safetensors"
 _ADAPTER = "adapter_config.json"
 # Where ModelOpt, GPTQ and AWQ may declare themselves, with no word in config.json.
-_QUANTISERS = "hf_quant_config.json", "quantize_config.json", "quant_config.json"
-_SMALL = *_DEFINING, *_QUANTISERS, "generation_config.json", _INDEX
+QUANTISERS = {
+    "hf_quant_config.json": "modelopt",
+    "quantize_config.json": "gptq",
+    "quant_config.json": "awq",
+}
+_SMALL = *_DEFINING, *QUANTISERS, "generation_config.json", _INDEX
 # transformers leaves these out of a cache when other files say the same.
 _SPARE = "tokenizer.model", "tekken.json", "vocab.json", "merges.txt", "chat_template.json"
 _OTHER_FORMS = {
@@ -108,16 +112,6 @@ class ModelFiles:
         if not isinstance(contents, dict):
             raise StartupError(f"{path} does not hold a JSON object")
         return contents
-
-    def refuse_quantised(self) -> None:
-        for name in _QUANTISERS:
-            declared = self.json(name)
-            settings = declared.get("quantization") or declared
-            # ModelOpt names no algorithm where it has only calibrated the cache.
-            if settings and not (
-                isinstance(settings, dict) and settings.get("quant_algo", "") is None
-            ):
-                raise unsupported(f"quantised weights, as its {name} says")
 
     def weight_files(self) -> list[Path]:
         """As in transformers, a single file wins over an index, which may be left from before."""
@@ -196,7 +190,7 @@ def _download(name: str, revision: str | None, files: Sequence[str]) -> Path:
 
 def _cached(name: str, revision: str | None) -> Path | None:
     """None also if the cache knows of a small file that it lacks, which could change a reply."""
-    needed = [file for file in _SMALL if file not in (*_SPARE, *_QUANTISERS, _INDEX)]
+    needed = [file for file in _SMALL if file not in (*_SPARE, *QUANTISERS, _INDEX)]
     try:
         found = snapshot_download(
             name, revision=revision, allow_patterns=needed, local_files_only=True

@@ -1,30 +1,35 @@
 """Weights from safetensors files, read one tensor at a time."""
 
-import contextlib
 import hashlib
 import itertools
 import json
 import math
-import os
 import re
-import tempfile
 from collections.abc import Collection, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from functools import cached_property, partial
+from dataclasses import replace
+from functools import cached_property
 from pathlib import Path
 
 import torch
-from safetensors import SafetensorError, safe_open
+from safetensors import safe_open
 from torch import Tensor
 
-from ...kernels.ops import StartupError, cache_folder
-from .files import refuse_pointer
-from .weights import Product
+from ...kernels.ops import Quantised, StartupError
+from .formats.format import Quantisation
+from .formats.parts import MARKS, Parts
+from .formats.quantise import quantise, wanted
+from .tensor_file import digests_of, mapped, names_in, tensor_digest
+from .weights import Product, stacked
 
 _DTYPES = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32}
-_OPENINGS = 256  # of one file, at most, to hash it
 # A vision tower, and the masks and frequencies that older versions of transformers saved.
 _SPARE = re.compile(r"vision_tower|multi_modal|inv_freq$|(attn|attention)\.(masked_)?bias$")
+# What a quantised model may hold for activations and caches that stay plain, and for its writer.
+_UNNEEDED = re.compile(
+    r"[._](weight_shape|(input|output|q|k|v|kv|prob)_(global_)?(scale|zero_point))$"
+)
+_SCALES = re.compile(r"scales?(_inv|_2)?$")
+_LINEAR = re.compile(r"\.\d+\.")  # nearly all of a layer's values belong to products
 # What torch.compile, DDP, FSDP, activation checkpointing, Lightning and PEFT put into names.
 _WRAPPERS = re.compile(
     r"(?<![^.])(_orig_mod|module|_fsdp_wrapped_module|_checkpoint_wrapped_module|_forward_module"
@@ -33,39 +38,43 @@ _WRAPPERS = re.compile(
 
 
 class Checkpoint:
-    def __init__(self, files: list[Path], resized: tuple[int, int] | None = None) -> None:
+    def __init__(
+        self,
+        files: list[Path],
+        resized: tuple[int, int] | None = None,
+        quantisation: Quantisation | None = None,
+    ) -> None:
         """`resized` is a vocabulary's stored size, and the size to cut it or pad it to."""
         self._files = files
         self._resized = resized
+        self._quantisation = quantisation
+        self._is_packed = quantisation is not None and quantisation.is_stored
         self._homes: dict[str, Path] = {}
         self._spellings: dict[str, str] = {}  # stored names, by what they are without wrappers
         self._twins: dict[str, str] = {}  # tensors that the config ties, as `is_own` learns them
         self._read_names: set[str] = set()
         self.used: set[str] = set()
+        self.formats: dict[str, object] = {}
         for file in files:
-            for name in _names(file):
+            for name in names_in(file):
                 self._add(file, name)
 
     def _add(self, file: Path, name: str) -> None:
         home = self._homes.setdefault(name, file)
-        if home != file and _digest(home, name) != _digest(file, name):
+        if home != file and tensor_digest(home, name) != tensor_digest(file, name):
             raise StartupError(f"{home} and {file.name} hold different values of {name}")
         other = self._spellings.setdefault(_WRAPPERS.sub("", name), name)
-        if other != name and _digest(self._homes[other], other) != _digest(file, name):
+        if other != name and tensor_digest(self._homes[other], other) != tensor_digest(file, name):
             raise StartupError(f"{file.parent} holds different values as {other} and as {name}")
 
     @property
     def dtype(self) -> torch.dtype:
-        """The type that most weights have."""
+        """The type that most plain weights have."""
         counts = dict.fromkeys(_DTYPES, 0)
-        for _, kind, count in self._headers():
-            if kind in counts:
+        for name, kind, count in self._headers():
+            if kind in counts and not (self._is_packed and _SCALES.search(name)):
                 counts[kind] += count
         return _DTYPES[max(counts, key=counts.__getitem__)]
-
-    @property
-    def count(self) -> int:
-        return sum(count for name, _, count in self._headers() if not _SPARE.search(name))
 
     @property
     def digest(self) -> str:
@@ -73,15 +82,27 @@ class Checkpoint:
 
     @property
     def unused(self) -> list[str]:
-        return sorted(
-            name for name in self._homes.keys() - self._read_names if not _SPARE.search(name)
-        )
+        unread = self._homes.keys() - self._read_names
+        needed = (name for name in unread if not (self._is_packed and _UNNEEDED.search(name)))
+        return sorted(name for name in needed if not _SPARE.search(name))
+
+    def size(self, held_as: torch.dtype) -> int:
+        def each_value(name: str, kind: str) -> int:
+            if kind not in _DTYPES or (self._is_packed and _SCALES.search(name)):
+                return _bits(kind) // 8
+            is_coded = self._quantisation and not self._is_packed and _LINEAR.search(name)
+            return 1 if is_coded else held_as.itemsize
+
+        kept = (header for header in self._headers() if not _SPARE.search(header[0]))
+        return sum(count * each_value(name, kind) for name, kind, count in kept)
 
     def digest_of(self, names: Collection[str]) -> str:
         digests = {name: self._digests[self._stored_name(name)] for name in names}
         return hashlib.sha256(json.dumps(digests, sort_keys=True).encode()).hexdigest()
 
     def is_own(self, name: str, tied_to: str) -> bool:
+        if self._is_quantised(Product((name,), 0, 0)):
+            return True
         if not self._find(name):
             return False
         self._twins[tied_to] = name  # of a tied pair, some writers keep only the head
@@ -98,12 +119,46 @@ class Checkpoint:
     def stack(self, names: Sequence[str], shape: tuple[int, ...], device: torch.device) -> Tensor:
         if len(names) == 1:
             return self.tensor(names[0], shape, device)[None]
-        self.used.update(names)
-        pairs = zip(names, self._read_each(names), strict=True)
-        return _stacked([_shaped(name, _plain(name, each), shape) for name, each in pairs], device)
+        pairs = zip(names, self._use(names), strict=True)
+        return stacked([_shaped(name, _plain(name, each), shape) for name, each in pairs], device)
 
     def holds(self, product: Product) -> bool:
-        return self._find(product.names[0]) is not None
+        return self._has(product.names[0]) or self._is_quantised(product)
+
+    def quantised(
+        self, product: Product, device: torch.device, dtype: torch.dtype
+    ) -> Quantised | None:
+        """The tensors that are there decide which weights are quantised, and the config how."""
+        quantisation = self._quantisation
+        if quantisation and product.role != "embedding" and self._is_quantised(product):
+            format = quantisation.stored(product.module)
+            parts = Parts(product, device, dtype, self._has, self._use)
+            weight = format.layout.read(parts, format)
+            is_shuffled = weight.group_of is not None
+            format = replace(format, symmetric=weight.zeros is None, shuffled=is_shuffled)
+        elif not self._is_packed and (on_load := wanted(quantisation, product)):
+            format = on_load
+            weight = quantise(self, product, format, device, dtype)
+        else:
+            return None
+        self.formats[product.module] = format.describe()
+        return weight
+
+    def _is_quantised(self, product: Product) -> bool:
+        if not self._is_packed:
+            return False
+        first = replace(product, names=product.names[:1])
+        if any(self._has(*first.beside(mark)) for mark in MARKS):
+            return True
+        stored = self._find(*first.names)
+        return stored is not None and self._kinds[stored] not in _DTYPES
+
+    def _has(self, name: str) -> bool:
+        return self._find(name) is not None
+
+    def _use(self, names: Sequence[str]) -> list[Tensor]:
+        self.used.update(names)
+        return list(self._read_each(names))
 
     def _headers(self) -> Iterator[tuple[str, str, int]]:
         """Each tensor's name, type and number of values."""
@@ -132,26 +187,21 @@ class Checkpoint:
         stored = list(map(self._stored_name, names))
         self._read_names.update(stored)
         for file, run in itertools.groupby(stored, self._homes.__getitem__):
-            yield from _mapped(file, list(run))
+            yield from mapped(file, list(run))
+
+    @cached_property
+    def _kinds(self) -> dict[str, str]:
+        return {name: kind for name, kind, _ in self._headers()}
 
     @cached_property
     def _digests(self) -> dict[str, str]:
-        return {name: digest for file in self._files for name, digest in _digests(file).items()}
+        return {name: digest for file in self._files for name, digest in digests_of(file).items()}
 
 
-def _names(file: Path) -> list[str]:
-    try:
-        with safe_open(file, "pt") as opened:
-            return list(opened.keys())
-    except (SafetensorError, OSError) as error:
-        refuse_pointer(file)
-        raise StartupError(f"{file} is damaged or incomplete: {error}") from error
-
-
-def _mapped(file: Path, names: Sequence[str]) -> list[Tensor]:
-    # Mapped afresh each time, so that the pages leave our memory when the tensors do.
-    with safe_open(file, "pt") as opened:
-        return list(map(opened.get_tensor, names))
+def _bits(kind: str) -> int:
+    """Of a type as safetensors names it, such as I32 or F8_E4M3."""
+    digits = re.search(r"\d+", kind)
+    return int(digits[0]) if digits else 8
 
 
 def _plain(name: str, tensor: Tensor) -> Tensor:
@@ -164,59 +214,3 @@ def _shaped(name: str, tensor: Tensor, shape: tuple[int, ...]) -> Tensor:
     if tensor.shape != shape:
         raise StartupError(f"{name} has shape {tuple(tensor.shape)}, but the config says {shape}")
     return tensor
-
-
-def _stacked(tensors: Sequence[Tensor], device: torch.device) -> Tensor:
-    first = tensors[0]
-    if len(tensors) == 1:
-        return first[None]
-    dtype = first.dtype if all(each.dtype == first.dtype for each in tensors) else torch.float32
-    stack = torch.empty(len(tensors), *first.shape, dtype=dtype, device=device)
-    for place, tensor in zip(stack, tensors, strict=True):
-        place.copy_(tensor)
-    return stack
-
-
-def _digests(file: Path) -> dict[str, str]:
-    """Each tensor's digest, remembered for as long as the file stays untouched."""
-    status = file.stat()
-    # Unlike the modification time, the change time cannot be set back.
-    stamp = file.resolve(), status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
-    key = hashlib.sha256(repr(stamp).encode()).hexdigest()
-    note = cache_folder() / "digests" / f"{key}.sealed"
-    with contextlib.suppress(OSError, ValueError):
-        seal, _, text = note.read_text().partition("\n")
-        if seal == _seal(key, text):
-            return dict(json.loads(text))
-    names = _names(file)
-    # Opening a file parses its whole header, which is long if it lists thousands of experts.
-    step = len(names) // _OPENINGS + 1
-    runs = [names[start : start + step] for start in range(0, len(names), step)]
-    with ThreadPoolExecutor(min(8, os.cpu_count() or 1)) as pool:
-        found = itertools.chain.from_iterable(pool.map(partial(_digest_each, file), runs))
-        digests = dict(zip(names, found, strict=True))
-    with contextlib.suppress(OSError):  # without a writable cache, every start hashes again
-        note.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.NamedTemporaryFile("w", dir=note.parent, delete=False) as draft:
-            text = json.dumps(digests)
-            draft.write(f"{_seal(key, text)}\n{text}")
-        os.replace(draft.name, note)
-    return digests
-
-
-def _seal(key: str, text: str) -> str:
-    """A note that is damaged, or is another file's, would silently change the fingerprint."""
-    return hashlib.sha256(f"{key} {text}".encode()).hexdigest()
-
-
-def _digest(file: Path, name: str) -> str:
-    return _digest_each(file, [name])[0]
-
-
-def _digest_each(file: Path, names: Sequence[str]) -> list[str]:
-    digests = []
-    for tensor in _mapped(file, names):
-        digest = hashlib.sha256(f"{tensor.dtype} {list(tensor.shape)}".encode())
-        digest.update(tensor.reshape(-1).view(torch.uint8).numpy().data)
-        digests.append(digest.hexdigest())
-    return digests

@@ -1,11 +1,13 @@
 """Where the decoder's tensors come from: a checkpoint, or a recipe for random ones."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Literal, Protocol
 
 import torch
 from torch import Tensor
+
+from ...kernels.ops import Quantised
 
 
 @dataclass(frozen=True)
@@ -17,6 +19,12 @@ class Product:
     inputs: int
     fused: int | None = None  # experts along the first axis of one tensor
     transposed: bool = False  # a plain weight is stored as [inputs, outputs]
+    # We quantise no router, and an embedding that serves as the head is never read as quantised.
+    role: Literal["linear", "router", "embedding"] = "linear"
+
+    @property
+    def module(self) -> str:
+        return self.names[0].removesuffix(".weight")
 
     @property
     def count(self) -> int:
@@ -44,8 +52,8 @@ class Weights(Protocol):
         """The type that they are stored in."""
 
     @property
-    def count(self) -> int:
-        """How many values the text model has stored."""
+    def formats(self) -> Mapping[str, object]:
+        """A description of each one that `quantised` has given so far, by module."""
 
     @property
     def digest(self) -> str:
@@ -58,6 +66,9 @@ class Weights(Protocol):
     @property
     def unused(self) -> list[str]:
         """Stored weights of the text model that nothing has asked for so far."""
+
+    def size(self, held_as: torch.dtype) -> int:
+        """The text model's bytes in memory, with plain weights `held_as` this type."""
 
     def digest_of(self, names: Collection[str]) -> str:
         """Of these tensors' contents, whatever they are stored as, and whatever is beside them."""
@@ -73,3 +84,20 @@ class Weights(Protocol):
 
     def holds(self, product: Product) -> bool:
         """Whether it is stored under these names."""
+
+    def quantised(
+        self, product: Product, device: torch.device, dtype: torch.dtype
+    ) -> Quantised | None:
+        """All its experts' outputs, one expert after another. None if it is plain."""
+
+
+def stacked(tensors: Sequence[Tensor], device: torch.device) -> Tensor:
+    """Several go straight to `device`, but one is left where it is."""
+    first = tensors[0]
+    if len(tensors) == 1:
+        return first[None]
+    dtype = first.dtype if all(each.dtype == first.dtype for each in tensors) else torch.float32
+    stack = torch.empty(len(tensors), *first.shape, dtype=dtype, device=device)
+    for place, tensor in zip(stack, tensors, strict=True):
+        place.copy_(tensor)
+    return stack

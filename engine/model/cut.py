@@ -2,11 +2,12 @@
 
 import itertools
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
 
+from ...kernels.ops import Quantised, StartupError, Weight, joined
 from ..checkpoint.weights import Product
 from .shard import Share
 
@@ -34,6 +35,16 @@ class Cut:
         """[experts or 1, height]."""
         return self._rows(stored.reshape(-1, self.product.outputs), self.dtype)
 
+    def quantised(self, whole: Quantised) -> Quantised:
+        """With a first axis of experts. Padding is of ones, since a factor may be a divisor."""
+
+        def rows(tensor: Tensor) -> Tensor:
+            raw = tensor.view(torch.uint8) if tensor.itemsize == 1 else tensor
+            stack = raw.unflatten(0, (self.product.count, -1))
+            return self._rows(stack, raw.dtype, padding=1).view(tensor.dtype)
+
+        return whole.by_output(rows)
+
     def _rows(self, stack: Tensor, dtype: torch.dtype, padding: int = 0) -> Tensor:
         if self.interleaved:
             wholes = stack.unflatten(1, (-1, len(self.shares))).unbind(2)
@@ -52,6 +63,21 @@ def take(device: torch.device, dtype: torch.dtype, share: Share, stored: Tensor)
 
 def side_by_side(stacks: Sequence[Tensor]) -> Tensor:
     return torch.cat(list(stacks), dim=1) if len(stacks) > 1 else stacks[0]
+
+
+def by_expert(cuts: Sequence[Cut], stacks: Sequence[Weight]) -> Quantised:
+    """One weight of each expert's parts in turn. Its experts share their largest input scale."""
+    coded = [stack for stack in stacks if isinstance(stack, Quantised)]
+    scale = max((stack.input_scale for stack in coded if stack.input_scale), default=None)
+    turned = [
+        replace(stack, input_scale=scale).by_output(lambda tensor: tensor.transpose(0, 1))
+        for stack in coded
+    ]
+    whole = joined(turned) if len(coded) == len(stacks) else None
+    if not isinstance(whole, Quantised):
+        modules = " and ".join(cut.product.module for cut in cuts)
+        raise StartupError(f"{modules} are quantised differently, which experts may not be")
+    return whole.by_output(lambda tensor: tensor.transpose(0, 1).flatten(0, 1))
 
 
 def _held(whole: Tensor, share: Share) -> Tensor:

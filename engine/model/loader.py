@@ -4,13 +4,14 @@ import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
+from operator import itemgetter
 
 import torch
 from torch import Tensor
 
-from ...kernels.ops import PLAIN, Epilogue, Matrix, Norm
+from ...kernels.ops import PLAIN, Epilogue, Matrix, Norm, StartupError, Weight
 from ..checkpoint.weights import Product
-from .cut import Cut, side_by_side, take
+from .cut import Cut, by_expert, side_by_side, take
 from .layers.rope import Rope
 from .shard import Shard, Share
 from .table import Source, WeightTable
@@ -88,12 +89,15 @@ class Loader:
             return cuts
 
         ways = list(map(cuts_of, spellings))
-        stored = (cuts for cuts in ways if self.table.weights.holds(cuts[0].product))
-        return self._matrix(next(stored, ways[0]), bias, epilogue, count)
+        for cuts in ways:
+            if self.table.weights.holds(cuts[0].product):
+                return self._matrix(cuts, bias, epilogue, count)
+        wanted = " or ".join(cuts[0].product.names[0] for cuts in ways)
+        raise StartupError(f"the checkpoint has no tensor {wanted}")
 
     def router(self, module: str, count: int, bias: bool) -> Matrix:
         """Every rank holds all of it."""
-        product = Product((f"{module}.weight",), 0, self.width)
+        product = Product((f"{module}.weight",), 0, self.width, role="router")
         return self._matrix([self._cut(product, [Share(count, 0, count)])], bias, PLAIN)
 
     def has(self, module: str) -> bool:
@@ -103,6 +107,8 @@ class Loader:
     def head(self, module: str, count: int, epilogue: Epilogue) -> Matrix:
         """Ranks share its rows, which are never stored transposed."""
         product = Product((f"{module}.weight",), 0, self.width)
+        if module != "lm_head":
+            product = replace(product, role="embedding")
         return self._matrix([self._cut(product, [self.shard.columns(count)])], False, epilogue)
 
     def embedding(self, module: str, count: int) -> Matrix:
@@ -143,14 +149,31 @@ class Loader:
     def _matrix(
         self, cuts: Sequence[Cut], bias: bool, epilogue: Epilogue, experts: int | None = None
     ) -> Matrix:
-        weight = side_by_side([self._weight(cut) for cut in cuts]).flatten(0, 1)
+        weight = self._weight(cuts, experts)
         biases = side_by_side([self._bias(cut) for cut in cuts]).flatten() if bias else None
-        matrix = self.table.ops.pack(weight, biases, epilogue, *[experts] if experts else [])
-        self.table.enter(matrix, *_sources(cuts))
+        matrix = self.table.ops.pack(weight, biases, epilogue, *[experts] if experts else [])  # type: ignore[arg-type, unused-ignore]
+        if isinstance(weight, Tensor):
+            self.table.enter(matrix, *_sources(cuts))
+        else:
+            self.table.fixed.update(name for cut in cuts for name in cut.product.names)
         return matrix
 
-    def _weight(self, cut: Cut) -> Tensor:
+    def _weight(self, cuts: Sequence[Cut], experts: int | None) -> Tensor | list[Weight]:
+        """Quantised parts are never quantised again to make them alike."""
+        stacks = list(map(self._stack, cuts))
+        if len(plain := [stack for stack in stacks if isinstance(stack, Tensor)]) == len(stacks):
+            return side_by_side(plain).flatten(0, 1)
+        if experts:
+            return [by_expert(cuts, stacks)]
+        return [
+            stack[0] if isinstance(stack, Tensor) else stack.by_output(itemgetter(0))
+            for stack in stacks
+        ]
+
+    def _stack(self, cut: Cut) -> Weight:
         product = cut.product
+        if (coded := self.table.weights.quantised(product, cut.device, cut.dtype)) is not None:
+            return cut.quantised(coded)
         return cut.weight(self.table.weights.stack(product.names, product.shape, cut.device))
 
     def _bias(self, cut: Cut) -> Tensor:

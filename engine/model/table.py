@@ -64,6 +64,7 @@ class WeightTable:
         self.weights = weights
         self.dtype = dtype
         self.slots: dict[str, list[Slot]] = {}
+        self.fixed: set[str] = set()  # weights in quantised matrices, which take no later write
 
     def matrix(self, source: Source) -> Matrix:
         """Load one that has no bias and no epilogue."""
@@ -98,6 +99,8 @@ class WeightTable:
         If a name or a shape is wrong, nothing is written.
         """
         for name, tensor in tensors.items():
+            if name in self.fixed:
+                raise ValueError(f"{name} is held quantised, so it cannot be replaced")
             if name not in self.slots:
                 raise ValueError(f"the model has no tensor {name}")
             shape = next(each.shape for each in self.slots[name][0].sources if each.name == name)

@@ -78,7 +78,7 @@ def _assemble(resolved: Resolved, ranks: Ranks | None) -> Assembled:
 def open_backend(resolved: Resolved, source: Loadable, shard: Shard, wanted: Wanted) -> Ops:
     heads = shard.heads(source.stored.spec.heads)
     held_as = torch.float32 if wanted == "unchecked" else source.dtype
-    size = source.weights.count * held_as.itemsize // shard.ranks
+    size = source.weights.size(held_as) // shard.ranks
     on_disk = resolved.device.type == "cpu" and memory.is_short(size, resolved.place.local_ranks)
     if on_disk and shard.rank == 0:
         _log.warning(
@@ -93,11 +93,20 @@ def open_backend(resolved: Resolved, source: Loadable, shard: Shard, wanted: Wan
 def load(resolved: Resolved, source: Loadable, ops: Ops, shard: Shard) -> Model:
     table = WeightTable(ops, source.weights, source.dtype)
     model = source.stored.spec.load(table, shard, resolved.capacity.length)
-    if shard.rank == 0 and (unused := source.weights.unused):
+    if shard.rank == 0:
+        _warn_of_what_is_ignored(source)
+    return model
+
+
+def _warn_of_what_is_ignored(source: Loadable) -> None:
+    stored = source.stored
+    for note in stored.quantisation.notes if stored.quantisation else ():
+        _log.warning("%s: %s", stored.files.name, note)
+    spare = stored.spare_layers
+    if unused := [name for name in source.weights.unused if not any(s in name for s in spare)]:
         _log.warning(
             "The config leaves %d stored tensors unused: %s", len(unused), one_line(unused)
         )
-    return model
 
 
 def identify(

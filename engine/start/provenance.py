@@ -41,10 +41,12 @@ def provenance_of(resolved: Resolved, model: Model, other_parts: dict[str, str])
             "libraries": arithmetic.libraries,
         },
         "weights": weights.digest_of(weights.used),
+        "quantisation": weights.formats,
     }
     parts = digest_parts(values) | other_parts
     stored = resolved.served.stored
-    could_be_released = stored.tokenizer_files is stored.files and "parsers" not in parts
+    is_new = "parsers" in parts or stored.quantisation is not None
+    could_be_released = stored.tokenizer_files is stored.files and not is_new
     return Provenance(
         fingerprint=fingerprint(parts),
         released_fingerprint=_released(resolved, model) if could_be_released else None,

@@ -57,7 +57,7 @@ class Resolved:
 def resolve(config: EngineConfig, place: Place) -> Resolved:
     """Weights are downloaded last, when nothing else is left to refuse."""
     device = device_of(config, place)
-    stored = StoredModel.open(config.model, config.revision, config.tokenizer)
+    stored = StoredModel.open(config.model, config.revision, config.tokenizer, config.quantization)
     stored.spec.check_options(config.named_arithmetic, config.tensor_parallel_size)
     if config.arithmetic == "hopper":  # its backend refuses a type or a GPU that cannot follow it
         dtype = DTYPES.get(config.dtype, torch.bfloat16)

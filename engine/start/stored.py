@@ -9,9 +9,11 @@ import torch
 
 from ...kernels.ops import StartupError
 from ...sampler.sampler import Vocabulary
-from ..checkpoint.config import parse_config
+from ..checkpoint.config import parse_config, unsupported
 from ..checkpoint.dummy import DummyWeights
 from ..checkpoint.files import ModelFiles
+from ..checkpoint.formats.format import Quantisation
+from ..checkpoint.formats.methods import quantisation_of
 from ..checkpoint.tensors import Checkpoint
 from ..checkpoint.weights import Weights
 from ..model.families import FAMILIES
@@ -29,19 +31,28 @@ class StoredModel:
     files: ModelFiles
     config: Any  # transformers'
     spec: Spec
+    quantisation: Quantisation | None
     tokenizer: Tokenizer | None
     tokenizer_files: ModelFiles
     resized: tuple[int, int] | None = None  # a draft's vocabulary as stored, and as it is served
 
     @classmethod
-    def open(cls, name: str, revision: str | None, tokenizer: str | None = None) -> Self:
+    def open(
+        cls,
+        name: str,
+        revision: str | None,
+        tokenizer: str | None = None,
+        quantization: str | None = None,
+    ) -> Self:
         files = ModelFiles.open(name, revision)
         config = parse_config(files.json("config.json"))
-        files.refuse_quantised()
+        quantisation = quantisation_of(files, quantization)
+        if quantisation and config.model_type not in FAMILIES:
+            raise unsupported(f"quantised weights with the model type {config.model_type!r}")
         spec = _spec_of(config)
         if tokenizer is None or tokenizer == name:
-            return cls(files, config, spec, Tokenizer.load(files, config), files)
-        return cls(files, config, spec, *_other_tokenizer(tokenizer, config))
+            return cls(files, config, spec, quantisation, Tokenizer.load(files, config), files)
+        return cls(files, config, spec, quantisation, *_other_tokenizer(tokenizer, config))
 
     def draft(self, name: str, length: int) -> "StoredModel":
         """Open a model that is to guess this one's tokens, with its vocabulary padded alike."""
@@ -77,6 +88,14 @@ class StoredModel:
             return "its tokenizer gives the ids other texts"
         return None
 
+    @property
+    def spare_layers(self) -> list[str]:
+        """Parts of names. Layers for multi-token prediction follow those that are served."""
+        config = self.config.get_text_config()
+        count = getattr(config, "num_nextn_predict_layers", None)
+        extra = range(count if isinstance(count, int) else 0)
+        return [f"layers.{config.num_hidden_layers + index}." for index in extra]
+
     def max_length(self, asked: int | None) -> int:
         if asked is not None and asked > self.spec.longest:
             raise StartupError(
@@ -111,10 +130,12 @@ class StoredModel:
 
     def weights(self, dummy: bool) -> Weights:
         if not dummy:
-            return Checkpoint(self.files.weight_files(), self.resized)
+            return Checkpoint(self.files.weight_files(), self.resized, self.quantisation)
         stored = self.files.json("config.json")
         name = stored.get("dtype") or stored.get("torch_dtype")
-        return DummyWeights(DTYPES.get(str(name), torch.bfloat16))
+        dtype = DTYPES.get(str(name), torch.bfloat16)
+        has_experts = getattr(self.spec, "routers", None) is not None
+        return DummyWeights(dtype, self.quantisation, damped=has_experts)
 
 
 def _spec_of(config: Any) -> Spec:

@@ -84,6 +84,9 @@ def serve(
     dtype: Annotated[
         str, flag("DTYPE", "Model", "auto (the checkpoint's), bfloat16, float16 or float32.")
     ] = _ENGINE.dtype,
+    quantization: Annotated[
+        str | None, flag("QUANTIZATION", "Model", "fp8 quantises a plain checkpoint as it loads.")
+    ] = None,
     revision: Annotated[
         str | None, flag("REVISION", "Model", "A branch, tag or commit on the Hub.")
     ] = None,

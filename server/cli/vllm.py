@@ -69,7 +69,7 @@ _ADVICE = {
         "--logprobs-mode": _Advice("send logprobs_mode in each request", ["raw_logprobs"]),
         "--max-logprobs": _Advice("a request may ask for up to 20", ["20"]),
         "--no-enable-chunked-prefill": _Advice("use a larger --max-num-batched-tokens"),
-        "--quantization": _Advice("serve a checkpoint in bfloat16, float16 or float32"),
+        "--enable-return-routed-experts": _Advice("send return_routed_experts in each request"),
         "--enable-reasoning": _Advice("use --reasoning-parser auto"),
         "--return-tokens-as-token-ids": _Advice("send return_tokens_as_token_ids in each request"),
         "--runner --task": _Advice("only models that generate are served", ["auto", "generate"]),

@@ -14,7 +14,7 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 from isotoken import LLM, RequestError, SamplingParams, StartupError
-from isotoken.engine.checkpoint import tensors
+from isotoken.engine.checkpoint import tensor_file
 from isotoken.engine.checkpoint.files import ModelFiles
 from isotoken.engine.model.families import FAMILIES
 from isotoken.engine.start.stored import StoredModel
@@ -221,11 +221,11 @@ def test_other_forms_of_a_model_are_named_and_not_fetched(hub, tiny_llama, tmp_p
 @pytest.mark.parametrize(
     ("name", "settings"),
     [
-        ("config.json", {"quantization_config": {"quant_method": "gptq"}}),
-        ("hf_quant_config.json", {"quantization": {"quant_algo": "NVFP4"}}),
-        ("hf_quant_config.json", {"quant_algo": "FP8"}),
-        ("quantize_config.json", {"bits": 4, "group_size": 128}),
-        ("quant_config.json", {"w_bit": 4, "version": "GEMM"}),
+        ("config.json", {"quantization_config": {"quant_method": "gptq", "bits": 3}}),
+        ("hf_quant_config.json", {"quantization": {"quant_algo": "W4A8_AWQ"}}),
+        ("hf_quant_config.json", {"quant_algo": "INT8"}),
+        ("quantize_config.json", {"bits": 2, "group_size": 128}),
+        ("quant_config.json", {"w_bit": 4, "version": "GEMV"}),
     ],
 )
 def test_a_model_that_cannot_be_served_is_refused_before_its_weights_are_fetched(
@@ -235,7 +235,7 @@ def test_a_model_that_cannot_be_served_is_refused_before_its_weights_are_fetched
         (folder / name).write_text("{}")
     edit(folder / name, **settings)
     hub.publish(folder)
-    with pytest.raises(StartupError, match="quantised"):
+    with pytest.raises(StartupError, match="quantisation with"):
         LLM(NAME, device="cpu")
     assert name in hub.fetched
     assert SINGLE not in hub.fetched
@@ -287,7 +287,7 @@ def test_a_damaged_note_of_digests_is_made_again(folder, tmp_path, monkeypatch):
         note.write_bytes(damaged)
         assert digest(folder) == expected
         assert note.read_bytes() == whole
-    monkeypatch.setattr(tensors, "_digest", None)  # a whole one spares the hashing
+    monkeypatch.setattr(tensor_file, "_digest_each", None)  # a whole one spares the hashing
     assert digest(folder) == expected
 
 

@@ -56,7 +56,7 @@ def refusal(model, **options):
         ({"model_type": "bloom"}, "outside transformers' attention interface"),
         ({"model_type": "novel", "auto_map": {"AutoConfig": "a.B"}}, "repository's own code"),
         ({"architectures": ["LlamaForSequenceClassification"]}, "LlamaForSequenceClassification"),
-        ({"quantization_config": {"quant_method": "awq"}}, "quantised"),
+        ({"quantization_config": {"quant_method": "hqq"}}, "quantised by the method 'hqq'"),
         ({"hidden_act": "mish"}, "mish"),
         ({"attention_bias": True}, "no tensor model.layers.0.self_attn.q_proj.bias"),
         ({"head_dim": 258}, "heads of width 258"),

@@ -1,0 +1,1 @@
+"""Quantised checkpoints: what each method declares, and how it lays out its tensors."""
