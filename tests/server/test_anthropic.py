@@ -127,6 +127,17 @@ def test_a_budget_ends_the_thinking_and_a_format_holds_after_it(agent):
     assert agent.bridge.requests[-1].sampling.thinking_token_budget == 5
 
 
+def test_the_sdks_tool_runner_falls_back_from_a_thread_to_whole_conversations(agent):
+    @anthropic.beta_tool
+    def brew(cups: int) -> str:
+        return f"{cups} are ready"
+
+    agent.bridge.script = call_text("brew", {"cups": 2})
+    request = {"model": "tiny", "messages": USER, "max_tokens": 200, "tools": [brew]}
+    assert len(list(agent.anthropic.beta.messages.tool_runner(**request, max_iterations=2))) == 2
+    assert USER[0]["content"] in agent.prompt and "2 are ready" in agent.prompt
+
+
 def said(*blocks, role="user"):
     return {"messages": [{"role": role, "content": list(blocks)}]}
 
@@ -148,6 +159,8 @@ def said(*blocks, role="user"):
         ({"tool_choice": {"type": "tool"}}, "tool_choice"),
         ({"stop_sequences": [""]}, "stop_sequences"),
         ({"top_p": 2}, "top_p"),
+        ({"thread": {"type": "continue", "previous_message_id": "msg_1"}}, "thread"),
+        ({"compaction": {"type": "summarize"}}, "compaction"),
     ],
     ids=lambda value: ascii(value)[:40],
 )

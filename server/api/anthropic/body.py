@@ -1,14 +1,16 @@
 """The body of a request, and the chat that it stands for.
 
-Unknown fields are ignored, since Claude Code sends new ones with most releases.
+Unknown fields are ignored, since Claude Code sends new ones with most releases. Those that are
+known to change what `messages` means are refused.
 """
 
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import ConfigDict, Discriminator, Field, Tag, field_validator, model_validator
 
 from ....engine.text.messages import MAX_MESSAGES, Chat, Effort
 from ....engine.text.tools import MAX_TOOLS, Name
+from ....sampler.errors import RequestError
 from ....sampler.fields import Count, Text
 from ..turns import (
     Conversation,
@@ -24,6 +26,8 @@ from ..turns import (
 
 # Claude Code starts its system prompt with this line, whose value differs in each request.
 _BILLING = "x-anthropic-billing-header:"
+# Anthropic's code for a request that cannot be kept as a thread. Its clients then send them whole.
+NO_THREADS = "thread_unsupported_request"
 
 Texts = Annotated[list[Annotated[TextPart, only("text")]], Field(fail_fast=True), or_text("text")]
 
@@ -153,6 +157,7 @@ class OutputConfig(Lenient):
 
 class CountBody(Conversation):
     model_config = ConfigDict(extra="ignore")
+    NEUTRAL: ClassVar = {"compaction": []}
 
     messages: Annotated[list[Message], Field(min_length=1, max_length=MAX_MESSAGES, fail_fast=True)]
     system: Texts = Field(default=[])
@@ -160,6 +165,14 @@ class CountBody(Conversation):
     tool_choice: ToolChoice = ToolChoice(type="auto")
     thinking: Thinking | None = None
     output_config: OutputConfig = OutputConfig()
+
+    @model_validator(mode="before")
+    @classmethod
+    def _stateless(cls, fields: Any) -> Any:
+        if isinstance(fields, dict) and fields.get("thread") is not None:
+            problem = "is not supported: nothing is kept here, so send the whole conversation"
+            raise RequestError("thread", problem, NO_THREADS)
+        return fields
 
     @field_validator("system")
     @classmethod

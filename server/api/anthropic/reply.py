@@ -12,7 +12,7 @@ from ..endpoint import Endpoint, Event, Stamp, Stream
 from ..errors import ApiError
 from ..replies import MessagesReply, TokenCount
 from ..turns import Block, Blocks, in_own_words, schema_format
-from .body import CountBody, MessagesBody
+from .body import NO_THREADS, CountBody, MessagesBody
 
 _OWN_WORDS = {
     "stop": "stop_sequences",
@@ -42,7 +42,10 @@ def error_shape(error: ApiError) -> dict[str, Any]:
     kind = _ERRORS.get(status, "api_error" if status >= 500 else "invalid_request_error")
     # Anthropic has no code for this, so clients look for these words before they compact.
     words = "prompt is too long: " * (reason["code"] == "context_length_exceeded")
-    return {"type": "error", "error": {"type": kind, "message": words + reason["message"]}}
+    shape: dict[str, Any] = {"type": kind, "message": words + reason["message"]}
+    if reason["code"] == NO_THREADS:
+        shape["details"] = {"error_code": NO_THREADS}
+    return {"type": "error", "error": shape}
 
 
 class MessagesExchange:
