@@ -41,11 +41,14 @@ def _printable(text: str) -> str:
 
 
 def failed(failure: Failure) -> ApiError:
-    return ApiError(500 if failure.param is None else 400, failure.message, failure.param)
+    if failure.param is None:
+        return ApiError(500, failure.message)
+    return ApiError(400, failure.message, failure.param, "invalid_value")
 
 
 def refused(error: RequestError) -> ApiError:
-    return ApiError(400, str(error), None if error.param == "body" else error.param, error.code)
+    param = None if error.param == "body" else error.param
+    return ApiError(400, str(error), param, error.code or "invalid_value")
 
 
 def invalid(errors: Sequence[Mapping[str, Any]]) -> RequestError:

@@ -215,18 +215,18 @@ def test_a_body_is_checked_before_it_is_parsed(small, content, status, reason):
         (COMPLETIONS, {"seed": 1}, "missing_required_parameter", "prompt"),
         (COMPLETIONS, {"prompt": "a", "n": "2"}, "invalid_type", "n"),
         (COMPLETIONS, {"prompt": "a", "n": 0}, "invalid_value", "n"),
-        (CHAT, {"messages": USER, "guided_json": {}}, None, "structured_outputs"),
-        (CHAT, {"messages": [{}] * 190_000}, None, "the limit is 20000"),
-        ("/tokenize", {"messages": [{}] * 20_001}, None, "the limit is 20000"),
-        ("/detokenize", {"tokens": [5] * (2**20 + 1)}, None, "limit"),
-        ("/tokenize", {"prompt": "1 " * 2**20}, None, "over 1048576 bytes"),
+        (CHAT, {"messages": USER, "guided_json": {}}, "invalid_value", "structured_outputs"),
+        (CHAT, {"messages": [{}] * 190_000}, "invalid_value", "the limit is 20000"),
+        ("/tokenize", {"messages": [{}] * 20_001}, "invalid_value", "the limit is 20000"),
+        ("/detokenize", {"tokens": [5] * (2**20 + 1)}, "invalid_value", "limit"),
+        ("/tokenize", {"prompt": "1 " * 2**20}, "invalid_value", "over 1048576 bytes"),
         ("/v1/embedings", {}, "unknown_url", "POST /v1/embedings"),
     ],
     ids=lambda value: repr(value)[:30],
 )
 def test_an_error_has_openais_code_and_says_where(small, route, body, code, words):
     error = small.post(route, body).json()["error"]
-    assert code in (error["code"], None) and words in error["message"]
+    assert error["code"] == code and words in error["message"]
 
 
 def test_each_endpoint_is_described_with_its_body(small):
