@@ -72,7 +72,7 @@ class Intake:
         self, chat: Chat, sampling: Sampling, stream: bool = False, split: bool = False
     ) -> Turn:
         """With `split`, even the reply to a plain chat is split into reasoning and text."""
-        template = self._template()
+        template = self._template(chat)
         split = split or template.splits(chat) or sampling.thinking_token_budget is not None
         text = template.render(chat, split)
         eos_ids = self.vocabulary.eos_ids
@@ -134,13 +134,13 @@ class Intake:
         return "prompt", given.prompt
 
     def render(self, chat: Chat, split: bool = False) -> str:
-        return self._template().render(chat, split)
+        return self._template(chat).render(chat, split)
 
-    def _template(self) -> ChatTemplate:
+    def _template(self, chat: Chat) -> ChatTemplate:
         self.require_tokenizer("messages")
         if self.chat_template is None:
             raise RequestError("messages", "this model has no chat template; see --chat-template")
-        return self.chat_template
+        return self.chat_template.for_chat(chat)
 
     def encode(self, param: str, text: str, add_special_tokens: bool) -> list[int]:
         """The ids of a text that need not fit the context, as `/tokenize` gives them."""

@@ -9,6 +9,7 @@ from functools import cached_property
 from typing import Any
 
 from ...sampler.errors import RequestError
+from .searches import with_breaks
 from .tokenizer import Tokenizer
 
 FIXED_DATE = "2025-01-01"  # the real date would be a hidden input
@@ -49,7 +50,7 @@ class Sandbox:
             text: str = self.tokenizer.pretrained.apply_chat_template(
                 messages,
                 tools=tools or None,
-                chat_template=_CLOCK * ("strftime_now" in self.source) + self.source,
+                chat_template=self._program,
                 add_generation_prompt=prompted,
                 continue_final_message=continued,
                 tokenize=False,
@@ -75,6 +76,10 @@ class Sandbox:
     @cached_property
     def words(self) -> frozenset[str]:
         return frozenset(re.findall(r"\w+", self.source))
+
+    @cached_property
+    def _program(self) -> str:
+        return _CLOCK * ("strftime_now" in self.source) + with_breaks(self.source)
 
     @cached_property
     def _reserved(self) -> frozenset[str]:

@@ -1,7 +1,7 @@
 """Render a conversation through the model's chat template, and lose none of its text."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, Self
@@ -27,6 +27,7 @@ class ChatTemplate:
     turn_end: tuple[int, ...]
     hoists_system: bool
     always_split: bool  # reasoning from the answer, in a plain chat too
+    tool_use: "ChatTemplate | None" = None  # a model may store a second one, for chats with tools
 
     @classmethod
     def load(
@@ -51,7 +52,24 @@ class ChatTemplate:
         thinking = ThinkingHabits.probe(sandbox, content, style, tools.syntax)
         layout = Layout(content, tools, knows_developer="developer" in sandbox.source)
         ends = turn_end(sandbox, content)
-        return cls(sandbox, layout, thinking, ends, hoists_system(sandbox, content), always_split)
+        usual = cls(sandbox, layout, thinking, ends, hoists_system(sandbox, content), always_split)
+        if chosen is not None or (second := _stored(tokenizer, "tool_use")) is None:
+            return usual
+        return replace(usual, tool_use=usual._through(second, tool_call_parser))
+
+    def _through(self, sandbox: Sandbox, tool_call_parser: str) -> Self | None:
+        """None unless it shows tools, and calls in a known syntax.
+
+        Most such templates fail without tools, so their other habits are taken to be this one's.
+        """
+        tools = ToolHabits.probe(sandbox, self.layout.content, tool_call_parser)
+        if not (tools.shows_tools and tools.shows_calls):
+            return None
+        layout = Layout(self.layout.content, tools, knows_developer="developer" in sandbox.source)
+        return replace(self, sandbox=sandbox, layout=layout)
+
+    def for_chat(self, chat: Chat) -> "ChatTemplate":
+        return self.tool_use if chat.tools and self.tool_use else self
 
     @property
     def source(self) -> str:
@@ -137,13 +155,17 @@ class ChatTemplate:
         return variables
 
 
+def _stored(tokenizer: Tokenizer, name: str) -> Sandbox | None:
+    stored = tokenizer.pretrained.chat_template
+    source = (stored if isinstance(stored, dict) else {"default": stored}).get(name)
+    if not isinstance(source, str | None):
+        raise StartupError("the model's chat template is not text; see --chat-template")
+    return Sandbox(source.removeprefix("\ufeff"), tokenizer) if source else None
+
+
 def _sandbox(tokenizer: Tokenizer, chosen: str | None) -> Sandbox | None:
     if chosen is None:
-        stored = tokenizer.pretrained.chat_template
-        source = stored.get("default") if isinstance(stored, dict) else stored
-        if not isinstance(source, str | None):
-            raise StartupError("the model's chat template is not text; see --chat-template")
-        return Sandbox(source.removeprefix("\ufeff"), tokenizer) if source else None
+        return _stored(tokenizer, "default")
     sandbox = Sandbox(chosen if is_template(chosen) else _read(chosen), tokenizer)
     try:
         sandbox.run([{"role": "user", "content": "Hello"}])

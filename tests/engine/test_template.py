@@ -1,13 +1,16 @@
 """From a conversation to a prompt, with no engine."""
 
 import pickle
+from dataclasses import replace
 
+import jinja2
 import pytest
 from dialects import PLAIN, TEMPLATES, intake_for, turn_of
 
 from isotoken import RequestError, StartupError, ToolCall
 from isotoken.engine.text import sandbox
 from isotoken.engine.text.messages import Chat
+from isotoken.engine.text.searches import with_breaks
 from isotoken.engine.text.template import ChatTemplate
 
 USER = {"role": "user", "content": "Hi"}
@@ -240,3 +243,41 @@ def test_a_parser_may_be_chosen_by_name():
         ChatTemplate.load(tokenizer, PLAIN, tool_call_parser="x")
     with pytest.raises(StartupError, match="reasoning_parser needs a chat template"):
         ChatTemplate.load(tokenizer, None, reasoning_parser="auto")
+
+
+@pytest.mark.parametrize(
+    ("second", "syntax"), [(TEMPLATES["qwen3_xml"], "qwen3_xml"), (PLAIN + "Action:", "hermes")]
+)
+def test_a_stored_template_for_tools_is_used_if_it_shows_calls(monkeypatch, second, syntax):
+    plain = intake_for(PLAIN)
+    stored = {"default": PLAIN, "tool_use": "{% for _ in tools %}{% endfor %}" + second}
+    monkeypatch.setattr(plain.tokenizer.pretrained, "chat_template", stored)
+    intake = replace(plain, chat_template=ChatTemplate.load(plain.tokenizer, None))
+    offered = [{"type": "function", "function": {"name": "add"}}]
+    turn = turn_of(intake, tools=offered)
+    assert turn.template.layout.tools.syntax.name == syntax
+    assert turn.prompt == turn_of(intake_for(second.removesuffix("Action:")), tools=offered).prompt
+    assert turn_of(intake).prompt == turn_of(plain).prompt
+    assert ChatTemplate.load(plain.tokenizer, PLAIN).tool_use is None
+
+
+FIND = "{%- if i == 2 -%}{%- set ns.done = true -%}{%- endif -%}{{ i }}"
+
+
+@pytest.mark.parametrize(
+    ("body", "steps"),
+    [
+        (f"{{%- if not ns.done -%}}{FIND}{{%- endif -%}}", 4),
+        (f"{{%- if ns.done -%}}\n{{%- else -%}}{FIND}{{%- endif -%}}", 4),
+        (f"{{%- if ns.done -%}}.{{%- else -%}}{FIND}{{%- endif -%}}", 9),
+        (f"{{%- if not ns.done -%}}{FIND}{{%- else -%}}.{{%- endif -%}}", 9),
+        (f"{{%- if not ns.done -%}}{FIND}{{%- endif -%}}.", 9),
+    ],
+)
+def test_a_search_stops_early_only_where_that_changes_nothing(body, steps):
+    source = "{%- set ns = namespace(done=false) -%}\n{%- for i in range(9) -%}\n"
+    source += body + "{%- endfor -%}"
+    jinja = jinja2.Environment(extensions=["jinja2.ext.loopcontrols"])
+    numbers = iter(range(9))
+    shown = jinja.from_string(with_breaks(source)).render(range=lambda _: numbers)
+    assert (shown, next(numbers, 9)) == (jinja.from_string(source).render(), steps)
