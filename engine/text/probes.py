@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import combinations
 from typing import Any, Self, TypeVar
@@ -106,10 +106,17 @@ def _syntax_in(text: str, syntaxes: Sequence[Syntax]) -> Syntax | None:
     for squeeze in str, lambda written: "".join(written.split()):
         for syntax in syntaxes:
             for each in syntax.spellings:
-                call = each.write([(_NAME, _ARGUMENTS)]).removesuffix(each.last)
-                if squeeze(call) in squeeze(text):
+                if any(squeeze(call) in squeeze(text) for call in _samples(each)):
                     return syntax
     return None
+
+
+def _samples(syntax: Syntax) -> Iterator[str]:
+    """The sample call in each order that the syntax has."""
+    yield syntax.write([(_NAME, _ARGUMENTS)]).removesuffix(syntax.last)
+    if last := syntax.name_last:
+        call = last.before_arguments + json.dumps(_ARGUMENTS) + last.before_name + _NAME
+        yield syntax.marker + syntax.first + call
 
 
 @dataclass(frozen=True)

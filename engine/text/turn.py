@@ -15,10 +15,11 @@ from ...sampler.seeds import choice_seed
 from ..request import Completion, Request
 from .messages import Chat
 from .parsers.calls import CallReader
-from .parsers.grammar import calls_grammar, unenforceable
+from .parsers.grammar import calls_grammar, trigger, unenforceable
 from .parsers.parser import Parser, SplitParser
 from .parsers.plan import Opening, Plan, calls_stage
 from .parsers.stages import Stage, Stages
+from .parsers.symbols import SPACE, runs
 from .parsers.syntaxes import Syntax, Thinking
 from .template import ChatTemplate
 from .tools import Function, NamedTool, callable_tools, demands_call
@@ -73,7 +74,9 @@ class Turn:
         spellings = self.template.layout.tools.syntax.spellings
         required = demands_call(chat.tool_choice)
         if functions:
-            _check_settings(sampling, spellings[0], required)
+            _check_settings(sampling, required)
+        if functions and not required and sampling.grammar is not None:
+            self._check_apart(sampling.grammar, grammars)
         ends = {*self.eos_ids, *sampling.end_token_ids, *sampling.stop_token_ids}
         return Plan(
             alphabet=self.template.alphabet,
@@ -86,6 +89,19 @@ class Turn:
             stops=sampling.stop,
             end_ids=frozenset(token for token in ends if token < self.template.tokenizer.size),
         )
+
+    def _check_apart(self, answer: Grammar, grammars: Grammars | None) -> None:
+        """A reply that starts with a marker, after any white space, is a call and no answer."""
+        assert grammars is not None  # or the answer's grammar would have been refused
+        alphabet = self.template.alphabet
+        for syntax in self.template.layout.tools.syntax.spellings:
+            marker, _ = trigger(syntax, alphabet)
+            if syntax.place == "header" or not isinstance(next(runs(marker)), bytes):
+                continue  # no text can pass for it
+            if grammars.may_begin(answer, map(alphabet.one_by_one, [marker, *SPACE])):
+                problem = f"may start with white space or {syntax.marker}, as this model's calls do"
+                advice = "have it start otherwise, or send a tool_choice other than auto"
+                raise RequestError(answer.param, f"{problem}; {advice}")
 
     def _calls(
         self, syntax: Syntax, functions: list[Function], grammars: Grammars | None
@@ -158,17 +174,9 @@ def _check(grammars: Grammars | None, grammar: Grammar) -> None:
         raise RequestError(grammar.param, problem)
 
 
-def _check_settings(sampling: Sampling, syntax: Syntax, required: bool) -> None:
+def _check_settings(sampling: Sampling, required: bool) -> None:
     """For a request that may make a call."""
     if sampling.min_tokens:
         raise RequestError("min_tokens", "does not go with tools, since a call may be shorter")
     if required and sampling.ignore_eos:
         raise RequestError("ignore_eos", "does not go with a tool_choice that demands a call")
-    if sampling.grammar is None or required:
-        return
-    if sampling.grammar.param != "response_format":
-        problem = "could not be told from a call; use response_format, or tool_choice none"
-        raise RequestError(sampling.grammar.param, problem)
-    if syntax.place == "start":
-        problem = "could not be told from a call, which this model writes as JSON with no marker"
-        raise RequestError("response_format", f"{problem}; send a tool_choice other than auto")

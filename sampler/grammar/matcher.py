@@ -6,7 +6,7 @@ EOS where the text is complete. It depends on nothing but the grammar and the to
 
 import os
 import threading
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -114,6 +114,15 @@ class Grammars:
             problem = explain(self.slow_threads.submit(self.start, grammar).result().error)
             self._problems.put(key, problem, len(key) + 1000)
         return problem
+
+    def may_begin(self, grammar: Grammar, texts: Iterable[Sequence[int]]) -> bool:
+        """Whether it allows any of these runs of tokens at its start. Waits while it compiles."""
+
+        def check() -> bool:
+            matcher = self.start(grammar).matcher
+            return any(matcher.validate_tokens(list(text)) == len(text) for text in texts)
+
+        return self.slow_threads.submit(check).result()
 
     def start(self, grammar: Grammar) -> GrammarState:
         """Call it on one of our threads. Each sequence compiles a grammar that is not shared."""

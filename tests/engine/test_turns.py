@@ -178,12 +178,36 @@ def test_a_regex_keeps_its_own_white_space_after_reasoning():
 
 
 @pytest.mark.parametrize("kind", KINDS)
-def test_a_format_leaves_room_for_a_call(kind):
-    asked = {"tools": TOOLS, "params": FORMAT}
-    intake = intake_for(HERMES, kind)
-    assert reply(intake, '{"n": 1}', **asked).text == '{"n": 1}'
-    assert reply(intake, call(), **asked).finish_reason == "tool_calls"
-    assert reply(intake, "No.", **asked) is None
+@pytest.mark.parametrize(
+    ("name", "called"), [("hermes", call()), ("llama3_json", '{"name": "add", "parameters": {}}')]
+)
+@pytest.mark.parametrize(
+    ("params", "answers"),
+    [
+        (FORMAT, ['{"n": 1}', '{\n  "n": 1, "name": 2}']),
+        ({"structured_outputs": {"json": NUMBER | {"not": {"required": ["a"]}}}}, ['{"n": 1}']),
+        ({"structured_outputs": {"choice": ["yes", "<b>"]}}, ["yes", "<b>"]),
+    ],
+    ids=["schema", "rewritten", "choice"],
+)
+def test_a_format_leaves_room_for_a_call(kind, name, called, params, answers):
+    asked = {"tools": TOOLS, "params": params}
+    intake = intake_for(TEMPLATES[name], kind)
+    assert [reply(intake, answer, **asked).text for answer in answers] == answers
+    assert reply(intake, called, **asked).finish_reason == "tool_calls"
+    for neither in "No.", '{ "name": "add", "parameters": {}}', '{"name": 1}':
+        assert reply(intake, neither, **asked) is None
+
+
+def test_granites_call_may_name_its_tool_first_or_last():
+    intake = intake_for(TEMPLATES["granite"])
+    asked = {"tools": [tool("add", strict=True, parameters=NUMBER), tool("sub")]}
+    text = '<|tool_call|>[{"arguments": {"n": 1}, "name": "add"}, {"name": "sub", "arguments": {}}]'
+    made = reply(intake, text, **asked).tool_calls
+    assert [(each.name, each.arguments) for each in made] == [("add", '{"n": 1}'), ("sub", "{}")]
+    assert reply(intake, text.replace('{"n": 1}', '{"m": 1}'), **asked) is None
+    cut = reply(intake, text.partition("dd")[0], "length", **asked)
+    assert found(cut) == (None, "", [], "length")
 
 
 def test_channels_hold_reasoning_then_text_then_a_call():
@@ -302,8 +326,10 @@ UNMEETABLE = {"type": "integer", "minimum": 2, "maximum": 1}
         ("glm47", {"tools": strict(anyOf=[NUMBER])}, "schema of bad .* top level"),
         ("hermes", {"params": {"min_tokens": 1}}, "min_tokens"),
         ("hermes", {"params": {"ignore_eos": True}, "tool_choice": "required"}, "ignore_eos"),
-        ("hermes", {"params": {"structured_outputs": {"regex": ".*"}}}, "structured_outputs"),
-        ("llama3_json", {"params": FORMAT}, "response_format"),
+        ("llama3_json", {"params": {"structured_outputs": {"regex": ".*"}}}, "structured_outputs"),
+        ("llama3_json", {"params": {"structured_outputs": {"regex": " a"}}}, "white space"),
+        ("llama3_json", {"params": {"structured_outputs": {"json": {}}}}, '{"name":'),
+        ("llama3_json", {"params": {"response_format": {"type": "json_object"}}}, "may start"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )

@@ -127,6 +127,12 @@ TEMPLATES = {
     ),
     "granite": template(JSON_CALL + "}", "<|tool_call|>[", "]", ", "),
     "granite text": template(JSON_CALL + "}", "<tool_call>[", "]", ", "),
+    "granite reversed": template(
+        '{"arguments": {{ f.arguments | tojson }}, "name": "{{ f.name }}"}',
+        "<|tool_call|>[",
+        "]",
+        ", ",
+    ),
     "lfm2": template(
         _PYTHON.replace("@", "v | tojson if v is iterable else v"),
         "<|tool_call_start|>[",

@@ -11,7 +11,7 @@ from .events import Arguments, CallStart, Event
 from .pairs import bare_text
 from .shapes import Shapes, arguments_schema, members_of
 from .symbols import Alphabet
-from .syntaxes import Pairs, Syntax
+from .syntaxes import NameLast, Pairs, Syntax
 from .values import escaped, read_text, read_value, typed
 
 _NAME = re.compile(f"{NAME_CHARACTER}+")
@@ -56,20 +56,40 @@ class CallReader:
         while True:
             yield from cursor.peek()
             self.complete = False
-            parts: list[str] = []
-            yield from cursor.run(_NAME, parts.append)
-            name = "".join(parts)
-            self._events.append(CallStart(self._index, self._call_id(self._index), name))
-            yield from cursor.until(self._spell(syntax.middle))
-            if syntax.pairs is None:
-                yield from read_value(cursor, self._out)
+            last = syntax.name_last
+            if last and (yield from cursor.skip(self._spell(last.before_arguments))):
+                yield from self._read_name_last(last)
             else:
-                yield from self._read_pairs(syntax.pairs, self._functions[name])
+                yield from self._read_name_first()
             self.complete = True
             if syntax.next is None:
                 return
             yield from cursor.until(self._spell(syntax.next))
             self._index += 1
+
+    def _read_name_first(self) -> Reading[None]:
+        syntax = self._syntax
+        name = yield from self._read_name(syntax.before_name)
+        yield from self._cursor.until(self._spell(syntax.middle))
+        if syntax.pairs is None:
+            yield from read_value(self._cursor, self._out)
+        else:
+            yield from self._read_pairs(syntax.pairs, self._functions[name])
+
+    def _read_name_last(self, last: NameLast) -> Reading[None]:
+        """The arguments wait, since every API opens a call with its name."""
+        parts: list[str] = []
+        yield from read_value(self._cursor, parts.append)
+        yield from self._read_name(last.before_name)
+        self._out("".join(parts))
+
+    def _read_name(self, before: str) -> Reading[str]:
+        parts: list[str] = []
+        yield from self._cursor.until(self._spell(before))
+        yield from self._cursor.run(_NAME, parts.append)
+        name = "".join(parts)
+        self._events.append(CallStart(self._index, self._call_id(self._index), name))
+        return name
 
     def _read_pairs(self, pairs: Pairs, function: Function) -> Reading[None]:
         cursor = self._cursor

@@ -58,8 +58,7 @@ def _write(
             raise unenforceable(function, str(error)) from None
         except RecursionError:
             raise unenforceable(function, "it is nested too deeply") from None
-    middle = lark.markup(syntax.middle)
-    calls = [f"{either(*named)} {middle} {arguments}" for arguments, named in names.items()]
+    calls = [_call(lark, syntax, either(*named), arguments) for arguments, named in names.items()]
     try:
         call = lark.rule(f"{either(*calls)} {_optional(syntax.after_arguments)}")
     except ValueError as error:
@@ -70,6 +69,15 @@ def _write(
     closing = either(lark.markup(syntax.last), lark.markup(syntax.last + "\n"))
     parts = *opening, lark.markup(syntax.first), call, more, closing
     return Grammar(lark.source(" ".join(parts)), "tools", shared=True)
+
+
+def _call(lark: Lark, syntax: Syntax, name: str, arguments: str) -> str:
+    markup = lark.markup
+    usual = f"{markup(syntax.before_name)} {name} {markup(syntax.middle)} {arguments}"
+    if (last := syntax.name_last) is None:
+        return usual
+    named = f"{markup(last.before_name)} {name} {markup(last.after_name)}"
+    return either(usual, f"{markup(last.before_arguments)} {arguments} {named}")
 
 
 def unenforceable(function: Function, problem: str) -> RequestError:

@@ -1,5 +1,6 @@
 """Lay out the stages of one request's reply, from the model's syntax and what the request asks."""
 
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Literal
@@ -13,6 +14,9 @@ from .syntaxes import Channels, Syntax, Thinking
 
 Opening = Literal["start", "reasoning", "answer"]  # where the prompt leaves off
 Bans = dict[str, frozenset[int]]
+
+# The lexer never goes back, so a marker that starts like JSON is cut where an answer would be.
+_LEXEMES = re.compile(r'\{|"\w+"|.+', re.DOTALL)
 
 
 @dataclass(frozen=True)
@@ -71,7 +75,8 @@ class Plan:
         if not exits:
             return {name: self._text({}, self.answer)}
         lark = Lark(self.alphabet)
-        choices = [lark.literal(space * (to == "reasoning") + each) for each, to in exits.items()]
+        markers = [space * (to == "reasoning") + marker for marker, to in exits.items()]
+        choices = [" ".join(map(lark.literal, _LEXEMES.findall(marker))) for marker in markers]
         if self.answer is None or self.call_required:
             grammar = Grammar(lark.source(either(*choices)), "tools", shared=True)
         else:  # written out here, since the user's grammar has had its own limit

@@ -51,6 +51,16 @@ class Alphabet:
         parts = enumerate(self._special.split(text))
         return "".join(chr(_BYTES + self.added[p]) if i % 2 else as_bytes(p) for i, p in parts)
 
+    def one_by_one(self, symbols: str) -> list[int]:
+        """A token for each symbol, up to the first that has none of its own."""
+        tokens = []
+        for symbol in symbols:
+            place = bisect_left(self._sorted, (symbol,))
+            if place == len(self._sorted) or self._sorted[place][0] != symbol:
+                break
+            tokens.append(self._sorted[place][1])
+        return tokens
+
     def completing(self, marker: str, and_more: bool) -> dict[str, frozenset[int]]:
         """For each start of a marker, the tokens that would complete it.
 

@@ -29,8 +29,20 @@ class Pairs:
 
 
 @dataclass(frozen=True)
+class NameLast:
+    """A call in the other order: `before_arguments ARGUMENTS before_name NAME after_name`."""
+
+    before_arguments: str
+    before_name: str
+    after_name: str
+
+
+@dataclass(frozen=True)
 class Syntax:
-    """Calls as `marker first NAME middle ARGUMENTS`, then `next NAME middle ARGUMENTS`, `last`."""
+    """Calls as `marker first CALL`, then `next CALL` for each other, and then `last`.
+
+    A CALL is `before_name NAME middle ARGUMENTS`.
+    """
 
     name: str
     marker: str
@@ -39,6 +51,8 @@ class Syntax:
     next: str | None  # None if a turn holds one call
     last: str
     pairs: Pairs | None = None  # else the arguments are a JSON object
+    before_name: str = ""  # apart from `first` and `next` only if the name may also come last
+    name_last: NameLast | None = None
     # Where the marker counts: anywhere in the text, at its start, or in place of a channel.
     place: Literal["text", "start", "header"] = "text"
     after_marker: str = ""  # a regex for what a model may add there
@@ -53,7 +67,10 @@ class Syntax:
     def write(self, calls: Sequence[tuple[str, Mapping[str, Any]]]) -> str:
         """For a template that does not show calls itself."""
         between = self.next or f"{self.last}\n{self.marker}{self.first}"
-        written = [name + self.middle + _arguments(self.pairs, given) for name, given in calls]
+        written = [
+            self.before_name + name + self.middle + _arguments(self.pairs, given)
+            for name, given in calls
+        ]
         return self.marker + self.first + between.join(written) + self.last
 
 
@@ -192,7 +209,17 @@ _GEMMA_4 = Syntax(
     last="<tool_call|>",
     end="<|tool_response>",
 )
-_GRANITE = replace(_MISTRAL_LIST, name="granite", marker="<|tool_call|>", after_arguments="")
+_GRANITE = Syntax(
+    "granite",
+    marker="<|tool_call|>",
+    after_marker=" ",
+    first="[{",
+    before_name='"name": "',
+    middle='", "arguments": ',
+    name_last=NameLast('"arguments": ', ', "name": "', '"'),
+    next="}, {",
+    last="}]",
+)
 _LFM_2 = Syntax(
     "lfm2",
     marker="<|tool_call_start|>",
