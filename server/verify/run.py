@@ -9,7 +9,10 @@ from collections.abc import Iterable, Iterator, Mapping
 from itertools import chain
 from typing import IO, Any
 
+import torch
+
 from ...engine.llm import LLM
+from ...kernels.arithmetics import TENSOR_CORES
 from ..record.format import Mode, Record, RecordError
 from .lines import Spool, read_lines, record_on
 from .recompute import recompute
@@ -58,7 +61,17 @@ def engine_options(record: Record, given: Options) -> Options:
     if "model" in given:
         options.pop("revision", None)
         options.pop("tokenizer", None)
-    return {**options, **given, **_ARITHMETICS.get(setup.arithmetic, _MODES[setup.mode])}
+    options |= given
+    if options.get("device", "auto") == "auto" and _needs_cpu(setup.arithmetic):
+        options["device"] = "cpu"
+    return {**options, **_ARITHMETICS.get(setup.arithmetic, _MODES[setup.mode])}
+
+
+def _needs_cpu(arithmetic: str | None) -> bool:
+    """Whether it is one generation's, and the GPU here is of another."""
+    if arithmetic not in TENSOR_CORES or not torch.cuda.is_available():
+        return False
+    return torch.cuda.get_device_capability(0) != divmod(TENSOR_CORES[arithmetic].capability, 10)
 
 
 def _pass(options: Options, records: Records, report: Report) -> None:

@@ -299,6 +299,20 @@ def test_a_record_chooses_the_arithmetic_but_no_file_beside_another_model(record
     assert not {"arithmetic", "portable", "tokenizer", "revision"} & set(own)
 
 
+@pytest.mark.parametrize(
+    ("capability", "given", "taken"),
+    [((9, 0), "auto", "auto"), ((8, 0), "auto", "cpu"), ((8, 0), "cuda:1", "cuda:1")],
+)
+def test_a_hopper_record_goes_to_the_cpu_beside_another_gpu(
+    records, monkeypatch, capability, given, taken
+):
+    monkeypatch.setattr("torch.cuda.is_available", lambda: True)
+    monkeypatch.setattr("torch.cuda.get_device_capability", lambda _: capability)
+    setup = records["plain"]["setup"] | {"mode": "deterministic", "arithmetic": "hopper"}
+    record = Record.model_validate(records["plain"] | {"setup": setup})
+    assert run.engine_options(record, {"device": given})["device"] == taken
+
+
 def test_a_sample_is_even_and_repeats_with_its_seed():
     def numbers(count, seed):
         chosen = choose((lines.Line(n, 3, b"%d" % n) for n in range(1, 21)), count, seed)
