@@ -27,7 +27,7 @@ def agent_server(tmp_path_factory):
     folder = released.write_model(tmp_path_factory.mktemp("agents"))
     options = {"model": folder, "device": "cpu", "chat_template": agents.TEMPLATE}
     with (
-        LLM(**options, kv_cache_tokens=16384) as llm,
+        LLM(**options, kv_cache_tokens=16384, spec_method="ngram") as llm,
         agents.serving(llm.engine, EngineConfig(**options), folder / "records.jsonl") as server,
     ):
         yield server

@@ -1,6 +1,8 @@
 """Tools and reasoning in chat, and what holds on all three routes that agents use."""
 
 import json
+from concurrent.futures import ThreadPoolExecutor
+from itertools import product
 
 import jsonschema
 import pydantic
@@ -97,45 +99,56 @@ def test_what_the_sdk_parsed_can_be_sent_back(agent):
     assert call_text("Brew", {"cups": 2}) in agent.prompt and '{"cups": 4}' in agent.prompt
 
 
+def thinking(agent):
+    """Has the random model choose `<think>` over `<tool_call>`, for six tokens."""
+    pieces = agent.bridge.engine.intake.tokenizer.pieces
+    bias = {token: -30 for token, piece in enumerate(pieces) if b"o" in piece}
+    return {"extra_body": {"logit_bias": bias, "thinking_token_budget": 6}}
+
+
 def chat_turn(agent, history, stream):
     request = {"messages": history, "tools": TOOLS, "tool_choice": "required"}
-    request |= {"model": "tiny", "parallel_tool_calls": False, "reasoning_effort": "none"}
+    request |= {"model": "tiny", "parallel_tool_calls": False, **thinking(agent)}
     if stream:
         with agent.openai.chat.completions.stream(**request) as events:
             reply = events.get_final_completion()
     else:
         reply = agent.openai.chat.completions.create(**request)
-    [call] = reply.choices[0].message.tool_calls
-    history += reply.choices[0].message, {"role": "tool", "tool_call_id": call.id, "content": "ok"}
-    return call.id, json.loads(call.function.arguments)
+    message = reply.choices[0].message
+    [call] = message.tool_calls
+    history += message, {"role": "tool", "tool_call_id": call.id, "content": "ok"}
+    return message.reasoning, call.id, json.loads(call.function.arguments)
 
 
 def responses_turn(agent, history, stream):
     request = {"input": history, "tools": [{"type": "function", **FUNCTION}], "model": "tiny"}
-    request |= {"tool_choice": "required", "parallel_tool_calls": False}
-    request |= {"reasoning": {"effort": "none"}}
+    request |= {"tool_choice": "required", "parallel_tool_calls": False, **thinking(agent)}
     if stream:
         with agent.openai.responses.stream(**request) as events:
-            [call] = events.get_final_response().output
+            thought, call = events.get_final_response().output
     else:
-        [call] = agent.openai.responses.create(**request).output
-    history += call, {"type": "function_call_output", "call_id": call.call_id, "output": "ok"}
-    return call.call_id, json.loads(call.arguments)
+        thought, call = agent.openai.responses.create(**request).output
+    result = {"type": "function_call_output", "call_id": call.call_id, "output": "ok"}
+    history += thought, call, result
+    return thought.content[0].text, call.call_id, json.loads(call.arguments)
 
 
 def messages_turn(agent, history, stream):
     tools = [{"name": "brew", "input_schema": SCHEMA, "strict": True}]
     request = {"messages": history, "tools": tools, "model": "tiny", "max_tokens": 32000}
     request |= {"tool_choice": {"type": "any", "disable_parallel_tool_use": True}}
-    request |= {"thinking": {"type": "disabled"}}
+    request |= thinking(agent)
     if stream:
         with agent.anthropic.messages.stream(**request) as events:
-            [call] = events.get_final_message().content
+            thought, call = events.get_final_message().content
     else:
-        [call] = agent.anthropic.messages.create(**request).content
+        thought, call = agent.anthropic.messages.create(**request).content
     result = {"type": "tool_result", "tool_use_id": call.id, "content": "ok"}
-    history += {"role": "assistant", "content": [call]}, {"role": "user", "content": [result]}
-    return call.id, call.input
+    history += (
+        {"role": "assistant", "content": [thought, call]},
+        {"role": "user", "content": [result]},
+    )
+    return thought.thinking, call.id, call.input
 
 
 def verdicts(agent):
@@ -144,17 +157,33 @@ def verdicts(agent):
     return [(each.outcome.value, each.detail) for each in recompute(agent.bridge.engine, records)]
 
 
-def test_a_run_is_the_same_on_every_route_streamed_or_not_and_verifies(agent):
+def two_turns(agent, turn, stream, question):
+    history = [{"role": "user", "content": question}]
+    return [turn(agent, history, stream) for _ in range(2)]
+
+
+def test_a_run_is_the_same_on_every_route_streamed_or_not_under_load_and_speculation(
+    agent, monkeypatch
+):
     """No client sends a seed, so each turn takes the server's."""
-    runs = []
-    for turn in chat_turn, responses_turn, messages_turn:
-        for stream in False, True:
-            history = list(USER)
-            runs.append([turn(agent, history, stream) for _ in range(2)])
-    assert all(run == runs[0] for run in runs) and len({id_ for id_, _ in runs[0]}) == 2
-    for _, arguments in runs[0]:
+    engine = agent.bridge.engine
+    questions = "Tea?", "Coffee for the whole house, please."
+    with monkeypatch.context() as patch:
+        patch.setattr(engine, "speculator", None)
+        alone = {each: two_turns(agent, chat_turn, False, each) for each in questions}
+    assert len({id_ for run in alone.values() for _, id_, _ in run}) == 4
+    for reasoning, _, arguments in alone["Tea?"]:
+        assert reasoning
         jsonschema.validate(arguments, SCHEMA)
-    assert verdicts(agent) == [("match", "")] * 12
+
+    runs = list(product([chat_turn, responses_turn, messages_turn], [False, True], questions))
+    monkeypatch.setattr(agent.bridge, "together", len(runs))
+    before = engine.stats.accepted_guesses
+    with ThreadPoolExecutor(len(runs)) as threads:
+        together = list(threads.map(lambda run: two_turns(agent, *run), runs))
+    assert together == [alone[question] for _, _, question in runs]
+    assert engine.stats.accepted_guesses > before
+    assert verdicts(agent) == [("match", "")] * 2 * (len(questions) + len(runs))
 
 
 BODIES = {

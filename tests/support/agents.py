@@ -50,7 +50,10 @@ LOOKAHEAD = {
 
 
 class InProcess(Admission):
-    """Runs each request to its end at once. While there is a `script`, that is the reply."""
+    """Runs requests to their ends as soon as `together` of them have come.
+
+    While there is a `script`, that is the reply.
+    """
 
     def __init__(self, engine, metrics):
         super().__init__(metrics, capacity=100)
@@ -58,6 +61,8 @@ class InProcess(Admission):
         self.script = None
         self.step = 1  # tokens in each of a scripted stream's updates
         self.requests = []
+        self.together = 1
+        self._held = 0
 
     def _start(self, requests):
         self.requests += requests
@@ -66,7 +71,8 @@ class InProcess(Admission):
                 self.engine.add(request)
             else:
                 self._recite(request)
-        while self.engine.busy:
+        self._held = (self._held + 1) % self.together
+        while self.engine.busy and not self._held:
             for update in self.engine.step():
                 self._deliver(update)
 
