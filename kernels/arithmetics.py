@@ -38,17 +38,25 @@ class Arithmetic:
 PORTABLE = Arithmetic("portable")
 
 
-class TensorCores(NamedTuple):
-    """How one generation of GPUs adds 16-bit products. docs/hopper.md explains the fields."""
+class Sums(NamedTuple):
+    """How one instruction adds products. docs/hopper.md explains the fields."""
 
-    capability: int  # 90 for sm_90
     group: int
     term_bits: int
-    lowest_top: int
+    sum_bits: int
+    lowest_top: int = -133
+
+
+class TensorCores(NamedTuple):
+    """Those of one generation of GPUs."""
+
+    capability: int  # 90 for sm_90
+    of_16_bits: Sums
+    of_fp8: Sums
 
 
 # By the name of their arithmetic. All else in it is common to every GPU.
-TENSOR_CORES = {"hopper": TensorCores(capability=90, group=16, term_bits=25, lowest_top=-133)}
+TENSOR_CORES = {"hopper": TensorCores(90, Sums(16, 25, 23), Sums(32, 13, 13))}
 
 GRID_LIMIT = 128  # beyond this exponent, either way, an attention weight is 0 or infinite
 

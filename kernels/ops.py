@@ -20,7 +20,7 @@ from .cpu.threads import start_threads
 from .errors import StartupError
 from .folders import cache_folder
 from .platforms import gpu_libraries, host_libraries
-from .quantised import E4M3_LARGEST, STRETCH, Quantised, Scheme, Weight, joined
+from .quantised import E4M3_LARGEST, STRETCH, Codes, InputScales, Quantised, Scheme, Weight, joined
 from .routing import NO_EXPERT, Router, Routing
 from .slots import (
     BAD_LOGITS,
@@ -74,10 +74,12 @@ __all__ = [
     "Batch",
     "BatchFormat",
     "Cache",
+    "Codes",
     "Epilogue",
     "HeadNorms",
     "Heads",
     "History",
+    "InputScales",
     "Ints",
     "Matrix",
     "Mode",
@@ -123,9 +125,15 @@ class Ops(Protocol):
         """Direct the calling thread's kernels to this backend's device or cores."""
 
     def choose_kernels(
-        self, uses: Sequence[tuple[Sequence[Matrix], Sequence[int]]], done: Callable[[], None]
+        self,
+        uses: Sequence[tuple[Sequence[Matrix], Sequence[int]]],
+        done: Callable[[], None],
+        chosen: int = 1,
     ) -> None:
-        """The start-up check. Each use is weights of one kind, and the row counts they meet."""
+        """The start-up check. Each use is weights of one kind, and the row counts they meet.
+
+        Among experts, a row goes to `chosen`.
+        """
 
     def zeros(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor: ...
 
@@ -139,8 +147,13 @@ class Ops(Protocol):
         """Copy from the host without waiting for earlier kernels."""
 
     def pack(
-        self, weight: Tensor, bias: Tensor | None = None, epilogue: Epilogue = PLAIN
-    ) -> Matrix: ...
+        self,
+        weight: Weight | Sequence[Weight],
+        bias: Tensor | None = None,
+        epilogue: Epilogue = PLAIN,
+        experts: int | None = None,
+    ) -> Matrix:
+        """The outputs of a sequence's parts follow one another, and so do those of `experts`."""
 
     def pack_vector(self, weight: Tensor) -> Tensor: ...
 
@@ -160,6 +173,21 @@ class Ops(Protocol):
         """
 
     def activated(self, x: Tensor, activation: Activation) -> Tensor: ...
+
+    def route(self, logits: Tensor, router: Router, slots: Tensor | None) -> Routing:
+        """A row whose slot is NO_SLOT may be given no expert."""
+
+    def linear_by_expert(self, x: Tensor, weight: Matrix, routing: Routing) -> Tensor:
+        """Each cell's `linear` with its expert. `x` has a row for each token, or for each cell."""
+
+    def combine(
+        self,
+        cells: Tensor,
+        routing: Routing,
+        shared: Tensor | None = None,
+        shared_gate: Tensor | None = None,
+    ) -> Tensor:
+        """Each row's weighted cells, and then `shared`, times the sigmoid of any gate [rows, 1]."""
 
     def norm(self, residual: Tensor, update: Tensor | None, norm: Norm) -> Tensor:
         """Add `update` to `residual` in place, and return the sum, normed."""

@@ -7,6 +7,7 @@ with FP8 activations, which docs/quantisation.md defines.
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import cache
 from typing import Literal, Self
 
 import torch
@@ -84,14 +85,11 @@ class Quantised:
         if groups is None:
             groups = torch.arange(self.inputs, device=codes.device)[None] // scheme.group
         groups = groups.long().repeat_interleave(len(self) // len(groups), 0)
-        is_power = self.scales.dtype == torch.uint8
-        scales = (self.scales.view(torch.float8_e8m0fnu) if is_power else self.scales).float()
+        scales = scales_of(self.scales)
         if self.factors is not None:
             scales = (torch.div if scheme.divided else torch.mul)(scales, self.factors[:, None])
-        if scheme.codes == "e4m3":
-            numbers = codes.view(torch.float8_e4m3fn).float()
-        elif scheme.codes == "e2m1":
-            numbers = scales.new_tensor([*_E2M1, *(-size for size in _E2M1)])[codes.long()]
+        if (table := numbers_of(scheme.codes)) is not None:
+            numbers = table.to(codes.device)[codes.long()]
         else:
             zeros = scheme.usual_zero if self.zeros is None else self.zeros.gather(1, groups)
             numbers = codes.float() - zeros
@@ -99,6 +97,19 @@ class Quantised:
 
 
 Weight = Tensor | Quantised
+
+
+@cache
+def numbers_of(codes: Codes) -> Tensor | None:
+    """What each code of a float type means, in fp32."""
+    if codes == "e4m3":
+        return torch.arange(256).byte().view(torch.float8_e4m3fn).float()
+    return torch.tensor([*_E2M1, *(-size for size in _E2M1)]) if codes == "e2m1" else None
+
+
+def scales_of(stored: Tensor) -> Tensor:
+    """In fp32."""
+    return (stored.view(torch.float8_e8m0fnu) if stored.dtype == torch.uint8 else stored).float()
 
 
 def joined(parts: Sequence[Weight]) -> Weight | None:

@@ -90,6 +90,7 @@ def _tile(
     tile: Array,
     head: int,
     rule: Rule,
+    sinks: Array,
     out: Array,
 ) -> None:
     first = tile[0]
@@ -122,6 +123,11 @@ def _tile(
         accumulate(rows, padded // PANEL, depth, weights, value_block, (part[2], zero, padded))
         if (start + BLOCK) % SEGMENT == 0 or start + BLOCK >= stop:
             _merge(state, part)
+    if len(sinks):
+        for row in range(rows):
+            part[0][row] = sinks[head * group + row % group]
+            part[1][row] = 1
+        _merge(state, part)
     _, mass, total = state
     for row in range(rows):
         target = out[first + row // group, column + row % group * width :]
@@ -139,6 +145,7 @@ def attend(
     scale: float,
     cap: float,
     window: int,
+    sinks: Array,  # empty for none
     threads: int,
     out: Array,
 ) -> None:
@@ -147,4 +154,4 @@ def attend(
         for job in range(i64(thread), len(tiles) * kv_heads, threads):
             tile = tiles[job // kv_heads]
             head = job % kv_heads
-            _tile(qkv, keys, values, blocks, tile, head, (scale, cap, window), out)
+            _tile(qkv, keys, values, blocks, tile, head, (scale, cap, window), sinks, out)

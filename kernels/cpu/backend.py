@@ -12,7 +12,10 @@ from torch import Tensor
 from ..arithmetics import PORTABLE, Arithmetic
 from ..batch import Batch, Tiling
 from ..constants import BLOCK
+from ..packing import packed
 from ..platforms import host_libraries
+from ..quantised import Quantised, Weight
+from ..routing import Router, Routing
 from ..slots import History, Readings, Rows, Settings
 from ..tensors import (
     PLAIN,
@@ -26,9 +29,10 @@ from ..tensors import (
     Norm,
     round_up,
 )
-from . import attention, layers, matmul
+from . import attention, layers, matmul, quantised
 from .formulas import CODES
 from .jit import Array
+from .routing import combine, route
 from .sampling.history import exchange_tokens
 from .sampling.read import read
 from .weight_file import WeightFile
@@ -36,6 +40,7 @@ from .weight_file import WeightFile
 _TILE_ROWS = 48  # (token, head) pairs in an attention tile
 _NO_ROWS = np.empty((0, 0), np.float32)
 _NO_VECTOR = np.empty(0, np.float32)
+_NO_RULE = np.zeros(5, np.int64)
 
 
 def rows_or_none(tensor: Tensor | None) -> Array:
@@ -45,15 +50,6 @@ def rows_or_none(tensor: Tensor | None) -> Array:
 
 def vector_or_none(tensor: Tensor | None) -> Array:
     return _NO_VECTOR if tensor is None else tensor.numpy()
-
-
-def _with_epilogue(x: Tensor, bias: Tensor | None, epilogue: Epilogue) -> Tensor:
-    """Overwrites `x`."""
-    gated = np.empty((len(x), x.shape[1] // 2 if epilogue.gated else 0), np.float32)
-    activation = CODES.index(epilogue.activation)
-    cap = float(epilogue.cap or 0)
-    layers.epilogue(x.numpy(), vector_or_none(bias), activation, cap, gated)
-    return torch.from_numpy(gated) if epilogue.gated else x
 
 
 class CpuOps:
@@ -67,6 +63,7 @@ class CpuOps:
         self._value_width = round_up(heads.width, matmul.PANEL)
         self._deterministic = deterministic
         self._threads = threads
+        self._rules = _NO_RULE, _NO_RULE  # of tensor cores, for 16 bits and for FP8
         self._file = WeightFile() if on_disk else None
         self.activate()
 
@@ -84,7 +81,10 @@ class CpuOps:
             torch.set_num_threads(self._threads)
 
     def choose_kernels(
-        self, uses: Sequence[tuple[Sequence[Matrix], Sequence[int]]], done: Callable[[], None]
+        self,
+        uses: Sequence[tuple[Sequence[Matrix], Sequence[int]]],
+        done: Callable[[], None],
+        chosen: int = 1,
     ) -> None:
         """There is no choice to check: the source fixes the order of every sum."""
 
@@ -103,13 +103,31 @@ class CpuOps:
         np.copyto(target.numpy(), source.numpy())
 
     def pack(
-        self, weight: Tensor, bias: Tensor | None = None, epilogue: Epilogue = PLAIN
+        self,
+        weight: Weight | Sequence[Weight],
+        bias: Tensor | None = None,
+        epilogue: Epilogue = PLAIN,
+        experts: int | None = None,
     ) -> Matrix:
-        outputs, inputs = weight.shape
-        data = matmul.pack(weight) if self._deterministic else self.pack_vector(weight)
-        data = data if self._file is None else self._file.moved(data)
+        return packed(self._pack, weight, bias, epilogue, experts)
+
+    def _pack(
+        self, weight: Weight, bias: Tensor | None, epilogue: Epilogue, experts: int | None
+    ) -> Matrix:
+        rows, inputs = weight.shape
+        coded = None
+        if isinstance(weight, Quantised):
+            coded = quantised.pack(weight, experts or 1).by_output(self._kept)
+            data = coded.codes
+        elif self._deterministic or experts:
+            data = self._kept(matmul.pack(weight, experts or 1))
+        else:
+            data = self._kept(self.pack_vector(weight))
         bias = None if bias is None else self.pack_vector(bias)
-        return Matrix(data, outputs, inputs, bias, epilogue)
+        return Matrix(data, rows // (experts or 1), inputs, bias, epilogue, experts, coded)
+
+    def _kept(self, weight: Tensor) -> Tensor:
+        return weight if self._file is None else self._file.moved(weight)
 
     def pack_vector(self, weight: Tensor) -> Tensor:
         return weight.to(torch.float32, copy=True, memory_format=torch.contiguous_format)
@@ -129,25 +147,105 @@ class CpuOps:
             return table.data[tokens] * scale
         out = np.empty((len(tokens), table.inputs), np.float32)
         matmul.gather(table.data.numpy(), tokens.numpy(), out)
-        return torch.from_numpy(out * np.float32(scale))
+        return self._rounded(torch.from_numpy(out * np.float32(scale)))
 
     def take_rows(self, x: Tensor, rows: Tensor) -> Tensor:
         return torch.from_numpy(x.numpy()[rows.numpy()])
 
     def linear(self, x: Tensor, weight: Matrix) -> Tensor:
-        product = self._product(x, weight)
-        return product if weight.is_plain else _with_epilogue(product, weight.bias, weight.epilogue)
+        if weight.parts:
+            product = torch.cat([self.linear(x, part) for part in weight.parts], 1)
+        else:
+            product = self._product(x, weight, np.array([len(x)]))
+        return product if weight.is_plain else self._finished(product, weight.bias, weight.epilogue)
 
     def activated(self, x: Tensor, activation: Activation) -> Tensor:
-        return _with_epilogue(x.clone(), None, Epilogue(activation))
+        return self._finished(x.clone(), None, Epilogue(activation))
 
-    def _product(self, x: Tensor, weight: Matrix) -> Tensor:
-        if not self._deterministic:
+    def route(self, logits: Tensor, router: Router, slots: Tensor | None) -> Routing:
+        """Only the warm-up has padding here, and it is routed like any row."""
+        experts = np.empty((len(logits), router.chosen), np.int32)
+        weights = np.empty(experts.shape, np.float32)
+        route(
+            logits.numpy(),
+            vector_or_none(router.correction),
+            router.scoring == "sigmoid",
+            router.normalised,
+            float(router.scale),
+            router.groups,
+            router.kept_groups,
+            experts,
+            weights,
+        )
+        members = experts.argsort(None, kind="stable")  # the cells, in order of expert
+        counts = np.bincount(experts.ravel(), minlength=logits.shape[1])
+        return Routing(*map(torch.from_numpy, (experts, weights, members, counts)))
+
+    def linear_by_expert(self, x: Tensor, weight: Matrix, routing: Routing) -> Tensor:
+        members = routing.members.numpy()
+        counts = routing.counts.numpy()
+        rows = torch.from_numpy(x.numpy()[members // (len(members) // len(x))])
+        product = self._product(rows, weight, counts)
+        if weight.bias is not None:
+            product += weight.bias.view(len(counts), -1).repeat_interleave(routing.counts, 0)
+        if not weight.is_plain:
+            product = self._finished(product, None, weight.epilogue)
+        cells = np.empty(product.shape, np.float32)
+        cells[members] = product.numpy()
+        return torch.from_numpy(cells)
+
+    def combine(
+        self,
+        cells: Tensor,
+        routing: Routing,
+        shared: Tensor | None = None,
+        shared_gate: Tensor | None = None,
+    ) -> Tensor:
+        out = np.empty((len(routing.weights), cells.shape[1]), np.float32)
+        more = rows_or_none(shared), rows_or_none(shared_gate)
+        combine(cells.numpy(), routing.weights.numpy(), *more, out)
+        return self._rounded(torch.from_numpy(out))
+
+    def _product(self, x: Tensor, weight: Matrix, counts: Array) -> Tensor:
+        """`counts` are each expert's rows of `x`, which lie in that order."""
+        if weight.data.dim() == 2:
             return torch.nn.functional.linear(x, weight.data)
-        panels = weight.data.numpy()
-        out = np.empty((x.shape[0], len(panels) * matmul.PANEL), np.float32)
-        matmul.product(np.ascontiguousarray(x.numpy()), panels, out)
-        return torch.from_numpy(np.ascontiguousarray(out[:, : weight.outputs]))
+        x = x.contiguous()
+        tiles = matmul.tiles_of(counts)
+        out = np.empty((len(x), round_up(weight.outputs, quantised.LANES)), np.float32)
+        if (coded := weight.quantised) is None:
+            self._multiply(x.numpy(), weight.data.numpy(), tiles, out)
+        else:
+            is_fp8 = coded.scheme.input_scales is not None
+            x, scales = quantised.quantised_inputs(x, coded) if is_fp8 else (x, x[:, :0])
+            factors = x.numpy(), scales.contiguous().numpy(), *quantised.coded(coded)
+            quantised.product(*factors, tiles, out, self._rules[is_fp8])
+        return self._rounded(torch.from_numpy(np.ascontiguousarray(out[:, : weight.outputs])))
+
+    def _multiply(self, x: Array, panels: Array, tiles: Array, out: Array) -> None:
+        matmul.product(x, panels, tiles, out)
+
+    def _finished(self, x: Tensor, bias: Tensor | None, epilogue: Epilogue) -> Tensor:
+        """Apply the bias and the epilogue. Overwrites `x`."""
+        activation = CODES.index(epilogue.activation)
+        if (limit := epilogue.limit) is not None:
+            gates, values = (x if bias is None else x.add_(bias)).chunk(2, 1)
+            gates.clamp_(max=limit)
+            values.clamp_(-limit, limit).add_(1)
+            bias = None
+            activation = CODES.index("swish")
+        cap = float(epilogue.cap or 0)
+        x = self._activate(x, vector_or_none(bias), activation, epilogue.gated, cap)
+        return self._rounded(x if epilogue.scale is None else x * epilogue.scale)
+
+    def _activate(self, x: Tensor, bias: Array, activation: int, gated: bool, cap: float) -> Tensor:
+        products = np.empty((len(x), x.shape[1] // 2 if gated else 0), np.float32)
+        layers.epilogue(x.numpy(), bias, activation, cap, products)
+        return torch.from_numpy(products) if gated else x
+
+    def _rounded(self, x: Tensor) -> Tensor:
+        """To the activations' precision."""
+        return x
 
     def norm(self, residual: Tensor, update: Tensor | None, norm: Norm) -> Tensor:
         out = np.empty(residual.shape, np.float32)
@@ -182,10 +280,11 @@ class CpuOps:
 
     def _attention_arguments(
         self, qkv: Tensor, cache: Cache, batch: Batch, spec: AttentionSpec
-    ) -> tuple[Array, Array, Array, Array, Array, float, float, int]:
+    ) -> tuple[Array, Array, Array, Array, Array, float, float, int, Array]:
         tiles = batch.whole.numpy()[: batch.used.numpy()[0]]
         stored = cache.keys.numpy(), cache.values.numpy(), batch.blocks.numpy()
-        return qkv.numpy(), *stored, tiles, spec.scale, float(self._heads.cap or 0), spec.window
+        rule = spec.scale, float(self._heads.cap or 0), spec.window
+        return qkv.numpy(), *stored, tiles, *rule, vector_or_none(spec.sinks)
 
     def exchange_tokens(self, history: History[Tensor], batch: Batch) -> Tensor:
         out = torch.empty_like(batch.tokens)

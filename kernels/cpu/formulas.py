@@ -2,17 +2,17 @@
 
 import numpy as np
 
-from ..constants import GELU_TANH, TAIL_RATE, TAIL_SERIES
+from ..constants import GELU_TANH, SWISH_RATE, TAIL_RATE, TAIL_SERIES
 from ..tensors import ACTIVATIONS
 from .arithmetic import exp, f32, fma
 from .jit import Array, Scalar, helper, inline
 
-CODES = (None, *ACTIVATIONS)  # kernels take an index into this
-_SILU, _GELU, _GELU_TANH = map(CODES.index, ("silu", "gelu", "gelu_tanh"))
+CODES = (None, *ACTIVATIONS, "swish")  # kernels take an index into this
+_SILU, _GELU, _GELU_TANH, _SWISH = map(CODES.index, ("silu", "gelu", "gelu_tanh", "swish"))
 
 
 @inline
-def _times_sigmoid(x: Scalar, z: Scalar) -> Scalar:
+def times_sigmoid(x: Scalar, z: Scalar) -> Scalar:
     small = exp(-abs(z))
     return (x * small if z < 0 else x) / (f32(1) + small)
 
@@ -32,14 +32,17 @@ def activate(x: Array, activation: int) -> None:
     """In place. Each has a loop of its own, so that it vectorises."""
     if activation == _SILU:
         for j in range(len(x)):
-            x[j] = _times_sigmoid(x[j], x[j])
+            x[j] = times_sigmoid(x[j], x[j])
     elif activation == _GELU:
         for j in range(len(x)):
             x[j] = _gelu(x[j])
+    elif activation == _SWISH:
+        for j in range(len(x)):
+            x[j] = times_sigmoid(x[j], x[j] * f32(SWISH_RATE))
     elif activation == _GELU_TANH:
         for j in range(len(x)):
             z = x[j] * fma(x[j] * x[j], f32(GELU_TANH[0]), f32(GELU_TANH[1]))
-            x[j] = _times_sigmoid(x[j], z)
+            x[j] = times_sigmoid(x[j], z)
 
 
 @helper

@@ -10,6 +10,7 @@ from typing import Any
 
 import llvmlite.binding
 import numba
+import numpy as np
 import torch
 from llvmlite import ir
 from numba.core import cgutils
@@ -29,14 +30,31 @@ _SLAB = 96  # rows that stay in the L2 cache while the bands pass by
 _VIEWS = {torch.bfloat16: torch.int16, torch.float16: torch.uint16, torch.float32: torch.float32}
 
 
-def pack(weight: Tensor) -> Tensor:
-    outputs, inputs = weight.shape
-    panels = weight.new_zeros(round_up(outputs, PANEL * BAND) // PANEL, inputs, PANEL)
+def pack(weight: Tensor, experts: int = 1) -> Tensor:
+    """Each expert's outputs fill whole bands."""
+    each = weight.unflatten(0, (experts, -1))
+    _, outputs, inputs = each.shape
+    panels = weight.new_zeros(experts, round_up(outputs, PANEL * BAND) // PANEL, inputs, PANEL)
     whole, rest = divmod(outputs, PANEL)
-    panels[:whole] = weight[: whole * PANEL].view(whole, PANEL, inputs).transpose(1, 2)
+    panels[:, :whole] = each[:, : whole * PANEL].unflatten(1, (whole, PANEL)).mT
     if rest:
-        panels[whole, :, :rest] = weight[whole * PANEL :].T
-    return panels.view(_VIEWS[weight.dtype])
+        panels[:, whole, :, :rest] = each[:, whole * PANEL :].mT
+    return panels.flatten(0, 1).view(_VIEWS[weight.dtype])
+
+
+@kernel
+def tiles_of(counts: Array) -> Array:
+    """[tiles, 3] first row, stop and expert, for rows that lie in order of expert."""
+    tiles = np.empty((counts.sum() // _SLAB + len(counts), 3), np.int64)
+    used = start = 0
+    for expert, count in enumerate(counts):
+        for first in range(start, start + count, _SLAB):
+            tiles[used, 0] = first
+            tiles[used, 1] = min(first + _SLAB, start + count)
+            tiles[used, 2] = expert
+            used += 1
+        start += count
+    return tiles[:used]
 
 
 def widen(builder: Any, pointer: Any, kind: Any, lanes: int) -> Any:
@@ -135,26 +153,24 @@ def accumulate(rows: int, panels: int, depth: int, x: Any, w: Any, out: Any) -> 
 
 
 @helper
-def _band(x: Array, panels: Array, out: Array, first: int, band: int) -> None:
-    rows = min(_SLAB, len(x) - first)
-    depth = x.shape[1]
+def _band(x: Array, panels: Array, band: int, out: Array) -> None:
+    rows, depth = x.shape
     width = out.shape[1]
-    column = band * BAND * PANEL
-    for row in range(first, first + rows):
+    column = band * BAND * PANEL % width
+    for row in range(rows):
         for lane in range(BAND * PANEL):
             out[row, column + lane] = 0
-    w = panels, column * depth, i64(PANEL), depth * PANEL
-    accumulate(
-        rows, BAND, depth, (x, first * depth, depth), w, (out, first * width + column, width)
-    )
+    w = panels, band * BAND * PANEL * depth, i64(PANEL), depth * PANEL
+    accumulate(rows, BAND, depth, (x, i64(0), depth), w, (out, column, width))
 
 
 @parallel_kernel
-def product(x: Array, panels: Array, out: Array) -> None:
-    """x: [rows, inputs]. out: [rows, panels · PANEL]. Both contiguous."""
-    bands = len(panels) // BAND
-    for job in numba.prange(-(-len(x) // _SLAB) * bands):
-        _band(x, panels, out, i64(job) // bands * _SLAB, i64(job) % bands)
+def product(x: Array, panels: Array, tiles: Array, out: Array) -> None:
+    """x: [rows, inputs]. out: [rows, one expert's panels · PANEL]. Both contiguous."""
+    bands = out.shape[1] // (BAND * PANEL)
+    for job in numba.prange(len(tiles) * bands):
+        first, stop, expert = tiles[i64(job) // bands]
+        _band(x[first:stop], panels, expert * bands + i64(job) % bands, out[first:stop])
 
 
 @intrinsic

@@ -31,7 +31,7 @@ class WeightFile:
         start = round_up(self._file.tell(), mmap.ALLOCATIONGRANULARITY)
         try:  # written, not stored through the map, where a full disk would be a bus error
             self._file.seek(start)
-            tensor.numpy().tofile(self._file)
+            tensor.view(torch.uint8).numpy().tofile(self._file)
         except OSError as error:
             raise self._no_room(error) from error
         pages = mmap.mmap(self._file.fileno(), tensor.nbytes, offset=start)

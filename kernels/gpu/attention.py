@@ -63,7 +63,14 @@ def _merge(state: "State", part: "State", PORTABLE: tl.constexpr) -> "State":
 
 
 @triton.jit
-def _result(state: "State", PORTABLE: tl.constexpr) -> tl.tensor:
+def _result(state: "State", sinks: tl.tensor, heads: tl.tensor, KIND: tl.constexpr) -> tl.tensor:
+    """A head's sink is merged last, as a part with one key and no value."""
+    PORTABLE: tl.constexpr = tl.float32 == KIND
+    if sinks is not None:
+        sink = tl.load(sinks + heads)
+        top = sink if PORTABLE else tl.ceil(sink * LOG2_E)
+        weight = 1.0 if PORTABLE else grid_weights(sink, LOG2_E, top, KIND).to(tl.float32)
+        state = _merge(state, (top, weight, 0.0), PORTABLE)
     mass = state[1][:, None]
     return divide(state[2], mass) if PORTABLE else state[2] * divide(1.0, mass)
 
@@ -118,6 +125,7 @@ def _attend(
     tiles: tl.tensor,
     used: tl.tensor,
     out: tl.tensor,  # whole: the result. split: the parts, [parts, query heads, LANES + 4]
+    sinks: tl.tensor,
     scale: tl.tensor,
     window: tl.tensor,
     CAP: tl.constexpr,
@@ -190,7 +198,7 @@ def _attend(
             tl.store(target + LANES + 1, part[1], offsets < count)
         else:
             target = out + (rows * OUT_STRIDE + query_heads * WIDTH)[:, None] + columns
-            tl.store(target, _result(state, PORTABLE), real)
+            tl.store(target, _result(state, sinks, query_heads, queries.dtype), real)
     if tl.program_id(1) == 0:  # even with no tile; the other idle programs make room at once
         wait()
 
@@ -201,6 +209,7 @@ def _merge_parts(
     merges: tl.tensor,
     used: tl.tensor,
     out: tl.tensor,
+    sinks: tl.tensor,
     OUT_STRIDE: tl.constexpr,
     HEADS: tl.constexpr,
     WIDTH: tl.constexpr,
@@ -224,7 +233,7 @@ def _merge_parts(
             mass = tl.load(source + LANES + 1)
             state = _merge(state, (top, mass, tl.load(source[:, None] + columns)), PORTABLE)
         target = out + row * OUT_STRIDE + head[:, None] * WIDTH + columns
-        tl.store(target, _result(state, PORTABLE), columns < WIDTH)
+        tl.store(target, _result(state, sinks, head, out.dtype.element_ty), columns < WIDTH)
 
 
 @dataclass(frozen=True)
@@ -250,7 +259,7 @@ class Tile:
         # Few merges want many programs. Many would spend their time starting them.
         together = math.gcd(heads.query, 8) if len(batch.merges) > 128 else 1
         _merge_parts[len(batch.merges), heads.query // together](
-            *(parts, batch.merges, batch.used, out, out.stride(0)),
+            *(parts, batch.merges, batch.used, out, job.spec.sinks, out.stride(0)),
             *(heads.query, heads.width, lanes, together),
             **options(num_warps=together),
         )
@@ -259,7 +268,7 @@ class Tile:
         heads, qkv, cache, batch, spec = job
         _attend[heads.kv, min(programs, _MAX_PROGRAMS)](
             *(qkv, cache.keys, cache.values, batch.blocks, batch.split if split else batch.whole),
-            *(batch.used, out, spec.scale, spec.window, heads.cap),
+            *(batch.used, out, spec.sinks, spec.scale, spec.window, heads.cap),
             *(qkv.stride(0), cache.keys.stride(0), out.stride(0)),
             *(heads.kv, heads.group, heads.width, _lanes(heads), self.rows, int(split)),
             **options(num_warps=self.warps, num_stages=self.stages),

@@ -36,7 +36,7 @@ State = tuple[gl.tensor, gl.tensor, gl.tensor]  # top, mass, total
 Ring = tuple[gl.shared_memory_descriptor, ...]
 
 # Triton 3.6 has only the older name.
-_tma_load: Any = getattr(tma, "async_load", None) or getattr(
+tma_load: Any = getattr(tma, "async_load", None) or getattr(
     tma, "async_copy_global_to_shared", None
 )
 
@@ -56,8 +56,8 @@ def _load_blocks(
         stage = index % STAGES
         mbarrier.wait(free.index(stage), index // STAGES & 1 ^ 1)  # the first round passes at once
         mbarrier.expect(full.index(stage), 2 * keys.block_type.nbytes)
-        _tma_load(keys, [page, 0], full.index(stage), ks.index(stage))
-        _tma_load(values, [page, 0], full.index(stage), vs.index(stage))
+        tma_load(keys, [page, 0], full.index(stage), ks.index(stage))
+        tma_load(values, [page, 0], full.index(stage), vs.index(stage))
 
 
 @gluon.jit
@@ -122,6 +122,7 @@ def _absorb(
 @gluon.jit
 def _attend_rows(
     shared: "tuple[Any, ...]",
+    sinks: gl.tensor,  # from this key-value head's first
     HALF: gl.constexpr,
     STRIDE: gl.constexpr,
     OUT_STRIDE: gl.constexpr,
@@ -156,6 +157,11 @@ def _attend_rows(
                 part = _absorb(part, queries, ones, ring, *block, CAP, False)
         mass = gl.convert_layout(gl.max(part[1], 1), no_top.type.layout)
         state = _merge(state, (part[0], mass, part[2]))
+    if sinks is not None:
+        sink = gl.load(sinks + (HALF * ROWS + gl.arange(0, ROWS, no_top.type.layout)) % GROUP)
+        top = gl.ceil(sink * LOG2_E)
+        weight = grid_weights(sink, LOG2_E, top, queries.dtype).to(gl.float32)
+        state = _merge(state, (top, weight, no_total))
     queries.store((state[2] * _across(divide(1.0, state[1]), state[2])).to(queries.dtype))
     target = out + rows // GROUP * OUT_STRIDE + columns
     gl.store(target, queries.load(in_memory), rows // GROUP < length)
@@ -170,6 +176,7 @@ def _attend_whole(
     tiles: gl.tensor,
     used: gl.tensor,
     out: gl.tensor,
+    sinks: gl.tensor,
     scale: gl.tensor,
     window: gl.tensor,
     CAP: gl.constexpr,
@@ -207,10 +214,12 @@ def _attend_whole(
         source = qkv + row * STRIDE + heads
         target = out + row * OUT_STRIDE + heads
         shared = ring, staging, ones, source, target, length, position, first, count, scale, window
+        if sinks is not None:
+            sinks += gl.program_id(0) * GROUP
         gl.warp_specialize(
             [
-                (_attend_rows, (shared, 0, STRIDE, OUT_STRIDE, GROUP, CAP)),
-                (_attend_rows, (shared, 1, STRIDE, OUT_STRIDE, GROUP, CAP)),
+                (_attend_rows, (shared, sinks, 0, STRIDE, OUT_STRIDE, GROUP, CAP)),
+                (_attend_rows, (shared, sinks, 1, STRIDE, OUT_STRIDE, GROUP, CAP)),
                 (_load_blocks, (keys, values, ring, table + first, count - first, KV_HEADS)),
             ],
             [4, 1],  # warps of the last two
@@ -236,7 +245,7 @@ class Tile:
         )
         _attend_whole[heads.kv, len(batch.whole)](
             *(qkv, keys, values, batch.blocks, batch.whole, batch.used, out),
-            *(spec.scale, spec.window, heads.cap),
+            *(spec.sinks, spec.scale, spec.window, heads.cap),
             *(qkv.stride(0), out.stride(0), heads.kv, heads.group, heads.width),
             **options(num_warps=4),
         )

@@ -4,9 +4,8 @@ Activations and the cache have the weights' type, for the tensor cores. In porta
 fp32, and every kernel that is given fp32 follows the CPU's arithmetic.
 """
 
-from collections.abc import Callable, Hashable, Sequence
-from concurrent.futures import Executor, ThreadPoolExecutor
-from functools import partial
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 
 import numpy as np
 import torch
@@ -16,7 +15,10 @@ from ..arithmetics import PORTABLE, TENSOR_CORES, Arithmetic
 from ..batch import Batch
 from ..constants import BLOCK
 from ..errors import StartupError
+from ..packing import packed
 from ..platforms import gpu_capability, gpu_libraries
+from ..quantised import Quantised, Weight
+from ..routing import Router, Routing
 from ..slots import History, Readings, Rows, Settings
 from ..tensors import (
     PLAIN,
@@ -31,14 +33,14 @@ from ..tensors import (
     Wanted,
     round_up,
 )
-from . import attention, check, layers, matmul
+from . import attention, check, layers
 from .epilogue import with_epilogue
 from .launch import aligned_copy, new_rows
+from .matmul_general import weights
+from .products import Products
+from .routing import combine, route
 from .sampling.history import exchange_tokens
 from .sampling.read import read
-from .timing import Stopwatch
-
-_COMPILERS = 8
 
 
 class GpuOps:
@@ -51,10 +53,7 @@ class GpuOps:
         self._deterministic = mode != "unchecked"
         # Until the check has admitted better ones, the kernels are those that define the bits.
         self._attention = attention.reference(heads, self.dtype)
-        self._fallback: matmul.Product = (
-            matmul.reference(self.dtype) if self._deterministic else matmul.torch_product
-        )
-        self._products: dict[tuple[int, Hashable], matmul.Product] = {}  # by rows and kind
+        self._products = Products(self.dtype, self._deterministic, self.activate)
         self.tiling = self._attention.tiling
         if mode in TENSOR_CORES and self.arithmetic.name != mode:
             raise StartupError(
@@ -81,7 +80,10 @@ class GpuOps:
         torch.cuda.set_device(self.device)
 
     def choose_kernels(
-        self, uses: Sequence[tuple[Sequence[Matrix], Sequence[int]]], done: Callable[[], None]
+        self,
+        uses: Sequence[tuple[Sequence[Matrix], Sequence[int]]],
+        done: Callable[[], None],
+        chosen: int = 1,
     ) -> None:
         choices = attention.candidates(self._heads, self.dtype)
         like = self.zeros((1,), self.dtype)
@@ -89,39 +91,10 @@ class GpuOps:
             check.check_grid(like)
         if self._deterministic:
             self._attention = check.admitted_attention(self._attention, choices, like)
-            with ThreadPoolExecutor(_COMPILERS, initializer=self.activate) as pool:
-                for matrices, sizes in uses:
-                    self._compile_products(matrices[0], sizes, pool)
-            stream = torch.cuda.Stream()
-            stream.wait_stream(torch.cuda.current_stream())
-            with torch.cuda.stream(stream):
-                stopwatch = Stopwatch()
-                for matrices, sizes in uses:
-                    self._choose_products(matrices, sizes, stopwatch)
-                    done()
-            stream.synchronize()
         else:
             self._attention = check.runnable_attention(choices, like)
         self.tiling = self._attention.tiling
-
-    def _compile_products(self, like: Matrix, sizes: Sequence[int], pool: Executor) -> None:
-        """Run each tile once, so that they compile side by side. The check meets any failure."""
-        x = self.new_rows(16, like.inputs)
-        offered = partial(matmul.candidates, like, self.dtype)
-        self.linear(x, like)  # Triton sets a kernel up on its first use, which is not thread-safe
-        offers = {product for size in sizes for product in offered(size)}
-        for tile in offers - {matmul.cublaslt_product}:
-            pool.submit(tile, x, like)
-
-    def _choose_products(
-        self, matrices: Sequence[Matrix], sizes: Sequence[int], stopwatch: Stopwatch
-    ) -> None:
-        like = matrices[0]
-        offered = partial(matmul.candidates, like, self.dtype)
-        for x, admitted in check.admitted_products(
-            like, self.dtype, sizes, self._fallback, offered
-        ):
-            self._products[len(x), like.kind] = stopwatch.fastest(admitted, x, matrices)
+        self._products.choose(uses, done, chosen)
 
     def zeros(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
         return torch.zeros(shape, dtype=dtype, device=self.device)
@@ -141,16 +114,35 @@ class GpuOps:
         target.copy_(pinned, non_blocking=True)
 
     def pack(
-        self, weight: Tensor, bias: Tensor | None = None, epilogue: Epilogue = PLAIN
+        self,
+        weight: Weight | Sequence[Weight],
+        bias: Tensor | None = None,
+        epilogue: Epilogue = PLAIN,
+        experts: int | None = None,
     ) -> Matrix:
-        def packed(tensor: Tensor) -> Tensor:
-            tensor = self.pack_vector(tensor)
-            # Side by side, a gate and its value fall in one tile.
-            return torch.stack(tensor.chunk(2), dim=1).flatten(0, 1) if epilogue.gated else tensor
+        return packed(self._pack, weight, bias, epilogue, experts)
 
-        outputs, inputs = weight.shape
-        data = aligned_copy(packed(weight)) if inputs % 16 else packed(weight)
-        return Matrix(data, outputs, inputs, None if bias is None else packed(bias), epilogue)
+    def _pack(
+        self, weight: Weight, bias: Tensor | None, epilogue: Epilogue, experts: int | None
+    ) -> Matrix:
+        def ordered(tensor: Tensor) -> Tensor:
+            tensor = self.pack_vector(tensor)
+            if not epilogue.gated:
+                return tensor
+            # Side by side, a gate and its value fall in one tile.
+            halves = tensor.view(experts or 1, 2, -1, *tensor.shape[1:])
+            return halves.transpose(1, 2).flatten(0, 2)
+
+        rows, inputs = weight.shape
+        coded = None
+        if isinstance(weight, Quantised):
+            groups = None if weight.group_of is None else self.pack_vector(weight.group_of)
+            coded = weights.pack(replace(weight.by_output(ordered), group_of=groups), self.dtype)
+            data = coded.codes
+        else:
+            data = aligned_copy(ordered(weight)) if inputs % 16 else ordered(weight).contiguous()
+        bias = None if bias is None else ordered(bias).contiguous()
+        return Matrix(data, rows // (experts or 1), inputs, bias, epilogue, experts, coded)
 
     def pack_vector(self, weight: Tensor) -> Tensor:
         # A slice is copied: it would keep its whole tensor in memory, and may not be aligned.
@@ -172,7 +164,27 @@ class GpuOps:
         return layers.embed(x, rows, self.dtype)
 
     def linear(self, x: Tensor, weight: Matrix) -> Tensor:
-        return self._products.get((len(x), weight.kind), self._fallback)(x, weight)
+        if not weight.parts:
+            return self._products.best(len(x), weight)(x, weight)
+        product = torch.cat([self.linear(x, part) for part in weight.parts], 1)
+        if weight.epilogue.gated:
+            product = torch.stack(product.chunk(2, 1), 2).flatten(1)
+        return with_epilogue(product, weight.bias, weight.epilogue)
+
+    def route(self, logits: Tensor, router: Router, slots: Tensor | None) -> Routing:
+        return route(logits, router, slots)
+
+    def linear_by_expert(self, x: Tensor, weight: Matrix, routing: Routing) -> Tensor:
+        return self._products.best(len(routing.experts), weight)(x, weight, routing)
+
+    def combine(
+        self,
+        cells: Tensor,
+        routing: Routing,
+        shared: Tensor | None = None,
+        shared_gate: Tensor | None = None,
+    ) -> Tensor:
+        return combine(cells, routing, shared, shared_gate)
 
     def activated(self, x: Tensor, activation: Activation) -> Tensor:
         return with_epilogue(x, None, Epilogue(activation))

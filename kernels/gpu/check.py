@@ -81,14 +81,14 @@ def admitted_products(
     expected = reference(x, weight)
     for size in sizes:
         rows = x[1 : size + 1]  # shifted, so that each row has another place in its tile
-        matches = partial(_matching, rows, weight, expected[1 : size + 1])
-        if not (admitted := matches(candidates(size)) or matches([reference])):
-            raise _refusal(f"matrix product of {size} rows by {tuple(data.shape)}")
+        matching = partial(_matching, rows, weight, expected[1 : size + 1])
+        if not (admitted := matching(candidates(size)) or matching([reference])):
+            raise refusal(f"matrix product of {size} rows by {tuple(data.shape)}")
         yield rows, admitted
 
 
 def _matching(x: Tensor, weight: Matrix, wanted: Tensor, products: list[Product]) -> list[Product]:
-    return [product for product in products if _matches(partial(product, x, weight), wanted)]
+    return [product for product in products if matches(partial(product, x, weight), wanted)]
 
 
 def admitted_attention(
@@ -112,12 +112,12 @@ def admitted_attention(
         raise _too_wide(heads, like) from error
     for attention in candidates:
         if all(
-            _matches(partial(_attend_in_chunks, attention, *trial, chunk), wanted)
+            matches(partial(_attend_in_chunks, attention, *trial, chunk), wanted)
             for chunk in {1, max(attention.tiling.split_tokens, 1), 101}
             for trial, wanted in zip(trials, expected, strict=True)
         ):
             return attention
-    raise _refusal("attention kernel")
+    raise refusal("attention kernel")
 
 
 def runnable_attention(candidates: Sequence[Attention], like: Tensor) -> Attention:
@@ -168,7 +168,7 @@ def _attend_in_chunks(
     return attention(qkv, cache, layout.view(data, length), spec)
 
 
-def _matches(run: Callable[[], Tensor], expected: Tensor) -> bool:
+def matches(run: Callable[[], Tensor], expected: Tensor) -> bool:
     result = _attempt(run)
     return result is not None and same_bits(result, expected)
 
@@ -207,7 +207,7 @@ def _powers_on_grid(out: tl.tensor, count: tl.tensor, PIECE: tl.constexpr) -> No
     tl.store(out + at, grid_weights(steps, _GRID_STEP, 0.0, out.dtype.element_ty), at < count)
 
 
-def _refusal(what: str) -> StartupError:
+def refusal(what: str) -> StartupError:
     return StartupError(
         f"no {what} gives a row the same bits in every batch on this GPU; "
         "--no-deterministic runs without that promise"

@@ -7,11 +7,35 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from .. import constants
 from ..tensors import Epilogue
-from .formulas import activated, soft_cap
+from .formulas import activated, soft_cap, times_sigmoid
 from .launch import begin, new_rows, options
 
+SWISH_RATE = tl.constexpr(constants.SWISH_RATE)
+
 _PIECE = 2048  # inputs for each program
+
+
+@triton.jit
+def finished(x: tl.tensor, EPILOGUE: tl.constexpr, PORTABLE: tl.constexpr) -> tl.tensor:
+    """All that follows the bias. If gated, gates and values alternate along a row."""
+    ACTIVATION: tl.constexpr = EPILOGUE.activation
+    if EPILOGUE.gated:
+        gates, values = tl.split(x.reshape(x.shape[0], x.shape[1] // 2, 2).to(tl.float32))
+        if EPILOGUE.limit is None:
+            x = activated(gates, ACTIVATION, PORTABLE) * values
+        else:
+            gates = tl.minimum(gates, EPILOGUE.limit, propagate_nan=tl.PropagateNan.ALL)
+            values = tl.clamp(values, -EPILOGUE.limit, EPILOGUE.limit, tl.PropagateNan.ALL)
+            x = times_sigmoid(gates, gates * SWISH_RATE, PORTABLE) * (values + 1)
+    elif ACTIVATION is not None:
+        x = activated(x.to(tl.float32), ACTIVATION, PORTABLE)
+    if EPILOGUE.cap is not None:
+        x = soft_cap(x.to(tl.float32), EPILOGUE.cap, PORTABLE)
+    if EPILOGUE.scale is not None:
+        x = x.to(tl.float32) * EPILOGUE.scale
+    return x
 
 
 @triton.jit
@@ -22,24 +46,17 @@ def store_with_epilogue(
     column: tl.tensor,
     width: tl.tensor,
     bias: tl.tensor,
-    ACTIVATION: tl.constexpr,
-    GATED: tl.constexpr,
-    CAP: tl.constexpr,
+    EPILOGUE: tl.constexpr,
 ) -> None:
-    """`x` starts at `column` of `width`. If GATED, gates and values alternate along it."""
+    """`x` starts at `column` of `width`."""
     PORTABLE: tl.constexpr = x.dtype == tl.float32
     if bias is not None:
         at = column + tl.arange(0, x.shape[1])[None, :]
         x = x.to(tl.float32) + tl.load(bias + at, at < width, 0).to(tl.float32)
-    if GATED:
-        gates, values = tl.split(x.reshape(x.shape[0], x.shape[1] // 2, 2).to(tl.float32))
-        x = activated(gates, ACTIVATION, PORTABLE) * values
+    x = finished(x, EPILOGUE, PORTABLE)
+    if EPILOGUE.gated:
         column = column // 2
         width = width // 2
-    elif ACTIVATION is not None:
-        x = activated(x.to(tl.float32), ACTIVATION, PORTABLE)
-    if CAP is not None:
-        x = soft_cap(x.to(tl.float32), CAP, PORTABLE)
     columns = column + tl.arange(0, x.shape[1])[None, :]
     tl.store(targets + columns, x, real & (columns < width))
 
@@ -52,9 +69,7 @@ def _epilogue(
     x_stride: tl.tensor,
     out_stride: tl.tensor,
     bias: tl.tensor,
-    ACTIVATION: tl.constexpr,
-    GATED: tl.constexpr,
-    CAP: tl.constexpr,
+    EPILOGUE: tl.constexpr,
     PIECE: tl.constexpr,
 ) -> None:
     begin()
@@ -64,7 +79,7 @@ def _epilogue(
     rows, columns = row + tl.zeros((1, 1), tl.int64), first + tl.arange(0, PIECE)[None, :]
     piece = tl.load(x + rows * x_stride + columns, columns < width, 0)
     targets = out + rows * out_stride
-    store_with_epilogue(piece, targets, True, first, width, bias, ACTIVATION, GATED, CAP)
+    store_with_epilogue(piece, targets, True, first, width, bias, EPILOGUE)
 
 
 def with_epilogue(x: Tensor, bias: Tensor | None, epilogue: Epilogue) -> Tensor:
@@ -72,7 +87,7 @@ def with_epilogue(x: Tensor, bias: Tensor | None, epilogue: Epilogue) -> Tensor:
     out = new_rows(x, rows, width // 2 if epilogue.gated else width)
     _epilogue[(rows * triton.cdiv(width, _PIECE),)](
         *(x, out, width, x.stride(0), out.stride(0)),
-        *(bias, epilogue.activation, epilogue.gated, epilogue.cap, _PIECE),
+        *(bias, epilogue, _PIECE),
         **options(),
     )
     return out

@@ -56,19 +56,29 @@ def divide(a: tl.tensor, b: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def folded(x: tl.tensor) -> tl.tensor:
+    """The portable sum of each row: [rows, 1] from [rows, lanes], folded in halves."""
+    for _ in tl.static_range(20):  # enough halvings for any width
+        if x.shape[1] > 1:
+            x = tl.sum(x.reshape(x.shape[0], 2, x.shape[1] // 2), 1)
+    return x
+
+
+@triton.jit
 def mean(x: tl.tensor, COUNT: tl.constexpr, PORTABLE: tl.constexpr) -> tl.tensor:
     """[rows, 1] from [rows, lanes], where the lanes past COUNT hold zeros.
 
-    The promise: each sum has two terms. The portable tree folds a row in halves. The other adds
-    neighbours, which share a thread or a warp until few terms are left.
+    The promise: each sum has two terms. In 16 bits they are neighbours, which share a thread or a
+    warp until few terms are left.
     """
-    for _ in tl.static_range(20):  # enough halvings for any width
-        if x.shape[1] > 1:
-            if PORTABLE:
-                x = tl.sum(x.reshape(x.shape[0], 2, x.shape[1] // 2), 1)
-            else:
+    if PORTABLE:
+        x = divide(folded(x), COUNT)
+    else:
+        for _ in tl.static_range(20):
+            if x.shape[1] > 1:
                 x = tl.sum(x.reshape(x.shape[0], x.shape[1] // 2, 2), 2)
-    return divide(x, COUNT) if PORTABLE else x * (1 / COUNT)
+        x *= 1 / COUNT
+    return x
 
 
 @triton.jit
@@ -100,8 +110,8 @@ def _decay(z: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
 
 
 @triton.jit
-def _times_sigmoid(x: tl.tensor, z: tl.tensor, PORTABLE: tl.constexpr) -> tl.tensor:
-    """`z` has the sign of `x`."""
+def times_sigmoid(x: tl.tensor, z: tl.tensor, PORTABLE: tl.constexpr) -> tl.tensor:
+    """Unless PORTABLE, `z` must have the sign of `x`."""
     if PORTABLE:
         small = exp(-tl.abs(z))
         result = tl.div_rn(tl.where(z < 0, x * small, x), 1 + small)
@@ -124,11 +134,11 @@ def _gelu(x: tl.tensor) -> tl.tensor:
 @triton.jit
 def activated(x: tl.tensor, ACTIVATION: tl.constexpr, PORTABLE: tl.constexpr) -> tl.tensor:
     if ACTIVATION == "silu":
-        x = _times_sigmoid(x, x, PORTABLE)
+        x = times_sigmoid(x, x, PORTABLE)
     elif ACTIVATION == "gelu":
         x = _gelu(x)
     elif ACTIVATION == "gelu_tanh":
-        x = _times_sigmoid(x, x * fma(x * x, GELU_TANH[0], GELU_TANH[1]), PORTABLE)
+        x = times_sigmoid(x, x * fma(x * x, GELU_TANH[0], GELU_TANH[1]), PORTABLE)
     return x
 
 

@@ -31,13 +31,21 @@ def has_copy_engine() -> bool:
 
 def shared_bytes() -> int:
     """The most shared memory that a program can have on the current GPU."""
+    return _property("max_shared_mem")
+
+
+def processors() -> int:
+    return _property("multiprocessor_count")
+
+
+def _property(name: str) -> int:
     driver = triton.runtime.driver.active
-    return _shared_bytes(driver, driver.get_current_device())
+    return int(_properties(driver, driver.get_current_device())[name])
 
 
 @cache
-def _shared_bytes(driver: Any, device: int) -> int:
-    return int(driver.utils.get_device_properties(device)["max_shared_mem"])
+def _properties(driver: Any, device: int) -> Any:
+    return driver.utils.get_device_properties(device)
 
 
 @triton.jit

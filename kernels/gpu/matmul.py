@@ -27,7 +27,7 @@ _STRIP = tl.constexpr(2048)  # rows that sweep the weight together, so that it i
 
 
 @triton.jit
-def _block(
+def block_of(
     source: tl.tensor,  # a descriptor, or with a stride a pointer
     stride: tl.tensor,
     first: tl.tensor,
@@ -43,8 +43,21 @@ def _block(
     else:
         rows = tl.minimum(first + tl.arange(0, ROWS), count - 1).to(tl.int64)[:, None]
         inputs = at + tl.arange(0, DEPTH)[None, :]
-        block = tl.load(source + rows * stride + inputs, inputs < k, 0)
+        block = tl.load(source + rows * stride + inputs, inputs < k, 0.0)
     return block
+
+
+@triton.jit
+def place_of(
+    tile: tl.tensor, m: tl.tensor, n: tl.tensor, ROWS: tl.constexpr, COLUMNS: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    """A tile's first row and column."""
+    tall: tl.constexpr = _STRIP // ROWS
+    per_strip = tall * tl.cdiv(n, COLUMNS)
+    strip = tile // per_strip * tall
+    index = tile % per_strip
+    height = tl.minimum(tl.cdiv(m, ROWS) - strip, tall)
+    return (strip + index % height) * ROWS, index // height * COLUMNS
 
 
 @triton.jit(do_not_specialize=["m"])
@@ -59,26 +72,19 @@ def _product(
     k: tl.tensor,
     stride: tl.tensor,
     bias: tl.tensor,
-    ACTIVATION: tl.constexpr,
-    GATED: tl.constexpr,
-    CAP: tl.constexpr,
+    EPILOGUE: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
     DEPTH: tl.constexpr,
     SWAP: tl.constexpr,
 ) -> None:
     admit_next()
-    tall: tl.constexpr = _STRIP // ROWS
-    per_strip = tall * tl.cdiv(n, COLUMNS)
-    strip = tl.program_id(0) // per_strip * tall
-    index = tl.program_id(0) % per_strip
-    height = tl.minimum(tl.cdiv(m, ROWS) - strip, tall)
-    row, column = (strip + index % height) * ROWS, index // height * COLUMNS
+    row, column = place_of(tl.program_id(0), m, n, ROWS, COLUMNS)
     wait()
     total = tl.zeros((COLUMNS, ROWS) if SWAP else (ROWS, COLUMNS), tl.float32)
     for at in range(0, k, DEPTH):
-        xs = _block(x, x_stride, row, m, at, k, ROWS, DEPTH)
-        ws = _block(w, w_stride, column, n, at, k, COLUMNS, DEPTH).to(xs.dtype)
+        xs = block_of(x, x_stride, row, m, at, k, ROWS, DEPTH)
+        ws = block_of(w, w_stride, column, n, at, k, COLUMNS, DEPTH).to(xs.dtype)
         if SWAP:
             total = tl.dot(ws, xs.T, total, input_precision="ieee")
         else:
@@ -86,7 +92,7 @@ def _product(
     result = (total.T if SWAP else total).to(out.dtype.element_ty)
     rows = row + tl.arange(0, ROWS)[:, None]
     targets = out + rows.to(tl.int64) * stride
-    store_with_epilogue(result, targets, rows < m, column, n, bias, ACTIVATION, GATED, CAP)
+    store_with_epilogue(result, targets, rows < m, column, n, bias, EPILOGUE)
 
 
 @dataclass(frozen=True)
@@ -102,13 +108,12 @@ class Tile:
         m = len(x)
         n = weight.outputs
         k = weight.inputs
-        epilogue = weight.epilogue
         out = new_rows(x, m, weight.results)
         _product[(triton.cdiv(m, self.rows) * triton.cdiv(n, self.columns),)](
-            *_source(x, _readable_rows(x), self.rows, self.depth),
-            *_source(weight.data, n, self.columns, self.depth),
+            *source_of(x, readable_rows(x), self.rows, self.depth),
+            *source_of(weight.data, n, self.columns, self.depth),
             *(out, m, n, k, out.stride(0)),
-            *(weight.bias, epilogue.activation, epilogue.gated, epilogue.cap),
+            *(weight.bias, weight.epilogue),
             *(self.rows, self.columns, self.depth, self.swap),
             **options(num_warps=self.warps, num_stages=self.stages),
         )
@@ -120,7 +125,7 @@ class Tile:
         return replace(self, stages=stages) if stages > 1 else None
 
 
-def _source(matrix: Tensor, readable: int, rows: int, depth: int) -> tuple[Any, int | None]:
+def source_of(matrix: Tensor, readable: int, rows: int, depth: int) -> tuple[Any, int | None]:
     """Before Hopper, Triton would load a descriptor's elements one by one."""
     stride = matrix.stride(0)
     if not has_copy_engine():
@@ -128,7 +133,7 @@ def _source(matrix: Tensor, readable: int, rows: int, depth: int) -> tuple[Any, 
     return TensorDescriptor(matrix, [readable, matrix.shape[1]], [stride, 1], [rows, depth]), None
 
 
-def _readable_rows(x: Tensor) -> int:
+def readable_rows(x: Tensor) -> int:
     """Those of `x` and any that follow in its storage. What they hold reaches no result.
 
     The copy engine is slow at filling in the part of a tile that lies beyond a tensor.

@@ -35,7 +35,7 @@ class AbsentGpu:
         return GPUTarget("cuda", self.capability, 32)
 
     def get_device_properties(self, device):
-        return {"max_shared_mem": SHARED_BYTES[self.capability]}
+        return {"max_shared_mem": SHARED_BYTES[self.capability], "multiprocessor_count": 132}
 
 
 def compile_only(kernel, grid):

@@ -4,7 +4,6 @@ import numpy as np
 import torch
 
 from isotoken.kernels.cpu.matmul import pack
-from isotoken.kernels.cpu.tensor_cores import matmul
 from isotoken.kernels.ops import Heads, open_ops
 
 # Each is the stored exponents' range, as a share of the type's.
@@ -60,7 +59,7 @@ def on_cpu(x, weight):
     ops = open_ops(torch.device("cpu"), x.dtype, Heads(1, 1, 16), "hopper")
     panels = pack(weight).numpy()
     out = np.empty((len(x), 16 * len(panels)), np.float32)
-    matmul.product(x.float().numpy(), panels, out, ops._rule)
+    ops._multiply(x.float().numpy(), panels, np.array([[0, len(x), 0]]), out)
     return torch.from_numpy(out[:, : len(weight)])
 
 

@@ -77,10 +77,12 @@ def check_epilogues(ops, dtype):
 
 
 class AttentionCase:
-    def __init__(self, ops, dtype, length=600, heads=SOME_HEADS, window=NO_WINDOW, scale=0.17):
+    def __init__(
+        self, ops, dtype, length=600, heads=SOME_HEADS, window=NO_WINDOW, scale=0.17, sinks=None
+    ):
         self.ops = ops
         self.heads = heads
-        self.spec = AttentionSpec(scale, window)
+        self.spec = AttentionSpec(scale, window, None if sinks is None else ops.pack_vector(sinks))
         self.qkv = rows_of(ops, noise(1, length, (heads.query + 2 * heads.kv) * heads.width))
         turns = noise(2, length, heads.width // 2)
         self.angles = torch.cat([turns.cos(), turns.sin()], dim=1).to(ops.device)
@@ -112,4 +114,8 @@ class AttentionCase:
             scores = heads.cap * (scores / heads.cap).tanh()
         distance = torch.arange(len(q))[:, None] - torch.arange(len(q))
         scores.masked_fill_((distance < 0) | (distance >= self.spec.window), -torch.inf)
-        return (scores.softmax(2) @ v.transpose(0, 1)).transpose(0, 1).flatten(1)
+        if self.spec.sinks is not None:
+            scores = torch.cat(
+                [scores, exact(self.spec.sinks)[:, None, None].expand(-1, len(q), 1)], 2
+            )
+        return (scores.softmax(2)[:, :, : len(q)] @ v.transpose(0, 1)).transpose(0, 1).flatten(1)

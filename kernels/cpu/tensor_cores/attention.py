@@ -27,7 +27,8 @@ def _new_state(rows: int, width: int) -> State:
 
 
 @inline
-def _weight(x: Scalar, powers: Array) -> Scalar:
+def _weight(score: Scalar, rate: Scalar, top: Scalar, powers: Array) -> Scalar:
+    x = fma(score, rate, f32(GRID_ROUNDER) - top) - f32(GRID_ROUNDER)
     if np.isnan(x):
         return x
     return powers[i64((min(max(x, f32(-GRID_LIMIT)), f32(GRID_LIMIT)) + GRID_LIMIT) * GRID_STEPS)]
@@ -57,8 +58,7 @@ def _weigh(
             highest = max(highest, score)
         new_top = max(top[row], np.ceil(highest * rate))
         for key in range(BLOCK):
-            x = fma(scores[row, key], rate, f32(GRID_ROUNDER) - new_top) - f32(GRID_ROUNDER)
-            scores[row, key] = _weight(x, powers)
+            scores[row, key] = _weight(scores[row, key], rate, new_top, powers)
         shrink = power_of_two(top[row] - new_top)
         top[row] = new_top
         for j in range(total.shape[1]):
@@ -88,6 +88,7 @@ def _tile(
     tile: Array,
     head: int,
     spec: Spec,
+    sinks: Array,
     powers: Array,
     rule: Rule,
     out: Array,
@@ -121,6 +122,12 @@ def _tile(
         accumulate(scores, known, i64(1), ones, part[1], padded, rule)
         if (start + BLOCK) % SEGMENT == 0 or start + BLOCK >= stop:
             _merge(state, part)
+    if len(sinks):
+        for row in range(rows):
+            sink = sinks[head * group + row % group]
+            part[0][row] = top = np.ceil(sink * f32(LOG2_E))
+            part[1][row, padded] = _weight(sink, f32(LOG2_E), top, powers)
+        _merge(state, part)
     total = state[1]
     for row in range(rows):
         target = out[first + row // group, column + row % group * width :]
@@ -139,6 +146,7 @@ def attend(
     scale: float,
     cap: float,
     window: int,
+    sinks: Array,  # empty for none
     powers: Array,  # `grid_powers`, in fp32
     numbers: Array,  # a `Rule`'s
     threads: int,
@@ -147,7 +155,8 @@ def attend(
     kv_heads = keys.shape[1]
     for thread in numba.prange(threads):  # jobs are dealt in turn, since their sizes run downhill
         for job in range(i64(thread), len(tiles) * kv_heads, threads):
-            rule = Rule(numbers[0], numbers[1], numbers[2], numbers[3])
+            rule = Rule(numbers[0], numbers[1], numbers[2], numbers[3], numbers[4])
             cache = keys, values, blocks
             spec = scale, cap, window
-            _tile(qkv, cache, tiles[job // kv_heads], job % kv_heads, spec, powers, rule, out)
+            tile = tiles[job // kv_heads]
+            _tile(qkv, cache, tile, job % kv_heads, spec, sinks, powers, rule, out)

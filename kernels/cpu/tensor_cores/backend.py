@@ -6,14 +6,17 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ...arithmetics import TENSOR_CORES, Arithmetic, grid_powers
+from ...arithmetics import TENSOR_CORES, Arithmetic, Sums, grid_powers
 from ...batch import Batch
-from ...tensors import Activation, AttentionSpec, Cache, Epilogue, HeadNorms, Heads, Matrix, Norm
+from ...tensors import AttentionSpec, Cache, HeadNorms, Heads, Norm
 from ..backend import CpuOps, rows_or_none, vector_or_none
-from ..formulas import CODES
-from ..matmul import PANEL
+from ..jit import Array
 from . import attention, layers, matmul
 from .definition import Rule
+
+
+def _rule(sums: Sums, dtype: torch.dtype) -> Array:
+    return np.array(Rule(*sums, subnormal=int(math.log2(torch.finfo(dtype).smallest_normal))))
 
 
 class TensorCoreOps(CpuOps):
@@ -24,28 +27,14 @@ class TensorCoreOps(CpuOps):
     ) -> None:
         super().__init__(heads, True, threads, on_disk)
         cores = TENSOR_CORES[name]
-        subnormal = int(math.log2(torch.finfo(dtype).smallest_normal))
         self._name = name
         self._narrow = dtype
-        self._rule = np.array(Rule(cores.group, cores.term_bits, cores.lowest_top, subnormal))
+        self._rules = _rule(cores.of_16_bits, dtype), _rule(cores.of_fp8, torch.float8_e4m3fn)
         self._powers = grid_powers(dtype).float().numpy()
 
     @property
     def arithmetic(self) -> Arithmetic:
         return Arithmetic(self._name)
-
-    def embed(self, table: Matrix, tokens: Tensor, scale: float = 1.0) -> Tensor:
-        return self._rounded(super().embed(table, tokens, scale))
-
-    def linear(self, x: Tensor, weight: Matrix) -> Tensor:
-        panels = weight.data.numpy()
-        out = torch.empty(len(x), len(panels) * PANEL, dtype=self.dtype)
-        matmul.product(x.contiguous().numpy(), panels, out.numpy(), self._rule)
-        out = self._rounded(out[:, : weight.outputs])
-        return out if weight.is_plain else self._with_epilogue(out, weight.bias, weight.epilogue)
-
-    def activated(self, x: Tensor, activation: Activation) -> Tensor:
-        return self._with_epilogue(x.clone(), None, Epilogue(activation))
 
     def norm(self, residual: Tensor, update: Tensor | None, norm: Norm) -> Tensor:
         if update is not None:
@@ -79,16 +68,16 @@ class TensorCoreOps(CpuOps):
         out = torch.empty(len(qkv), self._heads.query * self._heads.width, dtype=self.dtype)
         attention.attend(
             *self._attention_arguments(qkv, cache, batch, spec),
-            *(self._powers, self._rule, self._threads, out.numpy()),
+            *(self._powers, self._rules[0], self._threads, out.numpy()),
         )
         return self._rounded(out)
 
-    def _with_epilogue(self, x: Tensor, bias: Tensor | None, epilogue: Epilogue) -> Tensor:
-        """Overwrites `x`."""
-        activation = CODES.index(epilogue.activation)
-        cap = float(epilogue.cap or 0)
-        layers.epilogue(x.numpy(), vector_or_none(bias), activation, epilogue.gated, cap)
-        return self._rounded(x[:, : x.shape[1] // 2] if epilogue.gated else x)
+    def _multiply(self, x: Array, panels: Array, tiles: Array, out: Array) -> None:
+        matmul.product(x, panels, tiles, out, self._rules[0])
+
+    def _activate(self, x: Tensor, bias: Array, activation: int, gated: bool, cap: float) -> Tensor:
+        layers.epilogue(x.numpy(), bias, activation, gated, cap)
+        return x[:, : x.shape[1] // 2] if gated else x
 
     def _rounded(self, x: Tensor) -> Tensor:
         """To the nearest 16-bit value, ties to even."""

@@ -13,10 +13,11 @@ NOT_FINITE = 16000  # and a product with this is above every other, even one wit
 
 
 class Rule(NamedTuple):
-    """`TensorCores`, for factors of one type."""
+    """`Sums`, for factors of one type."""
 
     group: int
     term_bits: int
+    sum_bits: int
     lowest_top: int
     subnormal: int  # the exponent of a subnormal factor
 
@@ -46,4 +47,4 @@ def add_group(total: Scalar, xs: Array, ws: Array, rule: Rule) -> Scalar:
     nearest = f32(exact)
     if abs(exact) < abs(nearest) and abs(exact) < 2.0**128:
         nearest = from_bits(i32(to_bits(nearest) - 1))
-    return nearest + f32(0)
+    return from_bits(i32(to_bits(nearest) & (-1 << (23 - rule.sum_bits)))) + f32(0)

@@ -9,6 +9,7 @@ from ...constants import (
     ROOT_STEPS,
     ROUNDER,
     SIGMOID_LIMIT,
+    SWISH_RATE,
 )
 from ..arithmetic import f32, fma, from_bits, i32, to_bits
 from ..formulas import CODES
@@ -16,6 +17,7 @@ from ..formulas import activate as activate_portably
 from ..jit import Array, Scalar, helper, inline
 
 _SILU = CODES.index("silu")
+_SWISH = CODES.index("swish")
 _GELU_TANH = CODES.index("gelu_tanh")
 
 
@@ -82,6 +84,9 @@ def activate(x: Array, activation: int) -> None:
     if activation == _SILU:
         for j in range(len(x)):
             x[j] = _times_sigmoid(x[j], x[j])
+    elif activation == _SWISH:
+        for j in range(len(x)):
+            x[j] = _times_sigmoid(x[j], x[j] * f32(SWISH_RATE))
     elif activation == _GELU_TANH:
         for j in range(len(x)):
             z = x[j] * fma(x[j] * x[j], f32(GELU_TANH[0]), f32(GELU_TANH[1]))

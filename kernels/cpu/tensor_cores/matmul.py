@@ -18,7 +18,6 @@ from ..jit import Array, helper, parallel_kernel
 from ..matmul import BAND, PANEL, widen
 from .definition import NO_EXPONENT, Rule, add_group, exponent
 
-_SLAB = 64  # rows that share the widening of a weight; their sums fit the L1 cache
 _LOWEST = -100  # of the exponents that the vectors handle
 _HIGHEST = 120
 
@@ -57,7 +56,7 @@ class _Vectors:
 
 def _emit_group(context: Any, builder: Any, signature: Any, args: Any) -> Any:
     vectors = _Vectors(context, builder)
-    group, term_bits, *_ = cgutils.unpack_tuple(builder, args[7])
+    group, term_bits, sum_bits, *_ = cgutils.unpack_tuple(builder, args[7])
     zero = group.type(0)
     xs, x_exponents, ws, w_exponents, out = (
         vectors.start(signature.args[index], args[index], offset)
@@ -93,7 +92,8 @@ def _emit_group(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         # The products' sum just fits an int32. With the accumulator's it may not.
         parts = builder.load(units), builder.fptosi(builder.fmul(total, scale), _INTS)
         exact = builder.fadd(*(builder.sitofp(part, _DOUBLES) for part in parts))
-        cut = builder.and_(builder.bitcast(exact, _LONGS), _LONGS(-1 << 29))  # to fp32's 24 bits
+        kept = builder.shl(sum_bits.type(-1), builder.sub(sum_bits.type(52), sum_bits))
+        cut = builder.and_(builder.bitcast(exact, _LONGS), vectors.spread(kept))
         cut = builder.fptrunc(builder.bitcast(cut, _DOUBLES), _FLOATS)
         builder.store(builder.fmul(cut, vectors.power_of_two(unit)), home, align=4)
     return handled
@@ -174,22 +174,24 @@ def accumulate(
 
 
 @helper
-def _band(x: Array, panels: Array, out: Array, band: int, rule: Rule) -> None:
+def _band(x: Array, panels: Array, band: int, out: Array, rule: Rule) -> None:
     depth = x.shape[1]
     width = BAND * PANEL
-    sums = np.zeros((len(x), width), np.float32)
+    sums = np.zeros((len(x), width), np.float32)  # apart from `out`, they fit the L1 cache
     w = panels, band * width * depth, i64(PANEL), depth * PANEL
     accumulate(x, depth, i64(BAND), w, sums, i64(0), rule)
+    column = band * width % out.shape[1]
     for row in range(len(x)):
         for lane in range(width):
-            out[row, band * width + lane] = sums[row, lane]
+            out[row, column + lane] = sums[row, lane]
 
 
 @parallel_kernel
-def product(x: Array, panels: Array, out: Array, numbers: Array) -> None:
-    """x: [rows, inputs]. out: [rows, panels · PANEL]. `numbers` are a `Rule`'s."""
-    bands = len(panels) // BAND
-    for job in numba.prange(-(-len(x) // _SLAB) * bands):
-        first = i64(job) // bands * _SLAB
-        rule = Rule(numbers[0], numbers[1], numbers[2], numbers[3])
-        _band(x[first : first + _SLAB], panels, out[first:], i64(job) % bands, rule)
+def product(x: Array, panels: Array, tiles: Array, out: Array, rule: Array) -> None:
+    """Like the portable `product`. Threads cannot share tuples, so the `Rule` is an array."""
+    bands = out.shape[1] // (BAND * PANEL)
+    for job in numba.prange(len(tiles) * bands):
+        first, stop, expert = tiles[i64(job) // bands]
+        band = expert * bands + i64(job) % bands
+        own = Rule(rule[0], rule[1], rule[2], rule[3], rule[4])
+        _band(x[first:stop], panels, band, out[first:stop], own)

@@ -1,0 +1,1 @@
+"""Products whose weights are quantised, or are those of many experts, or both."""

@@ -1,0 +1,146 @@
+"""Which kernels a general product may use, and their part of the start-up check."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ...routing import Router, Routing
+from ...tensors import Matrix
+from .. import check, matmul
+from ..launch import aligned_copy, new_rows
+from ..routing import route
+from .tiles import Tile
+from .weights import unpacked
+
+Product = Callable[..., Tensor]  # of x, a matrix and, among experts, a routing
+
+_PLAIN = (
+    Tile(16, 64, 128, warps=4, stages=5),
+    Tile(16, 64, 256, warps=4, stages=4),
+    Tile(32, 64, 128, warps=4, stages=4),
+    Tile(64, 128, 64, warps=4, stages=4, swap=False),
+    Tile(128, 128, 64, warps=4, stages=3, swap=False),
+    Tile(128, 256, 64, warps=8, stages=4, swap=False),
+)
+_PACKED = (
+    Tile(16, 64, 128, warps=4, stages=5),
+    Tile(32, 64, 128, warps=4, stages=4),
+    Tile(64, 64, 128, warps=4, stages=3),
+    Tile(128, 128, 128, warps=8, stages=3),
+)
+_FP8 = (
+    Tile(16, 64, 128, warps=4, stages=6),
+    Tile(32, 64, 128, warps=4, stages=6),
+    Tile(64, 128, 128, warps=4, stages=3),
+    Tile(128, 128, 128, warps=8, stages=4),
+)
+_UNPACK_FROM = 256  # rows, from which unpacking the whole matrix may pay
+
+
+@dataclass(frozen=True)
+class Unpacked:
+    """A product with the plain twin, which is made for the purpose."""
+
+    product: matmul.Product
+
+    def __call__(self, x: Tensor, weight: Matrix) -> Tensor:
+        return self.product(x, unpacked(weight))
+
+
+def is_general(weight: Matrix) -> bool:
+    return weight.experts is not None or weight.quantised is not None
+
+
+def _has_fp8_inputs(weight: Matrix) -> bool:
+    return weight.quantised is not None and weight.quantised.scheme.input_scales is not None
+
+
+def reference(dtype: torch.dtype) -> Tile:
+    """It fits the shared memory of any supported GPU, for any storage."""
+    if dtype == torch.float32:
+        return Tile(16, 32, 128, warps=4, stages=1, swap=False)
+    return Tile(16, 64, 128, warps=4, stages=1)
+
+
+def candidates(like: Matrix, x: Tensor, chosen: int, rows: int) -> list[Product]:
+    """Those that might be the fastest for this many rows like `x`."""
+    if like.experts is not None:
+        rows = rows * chosen // like.experts
+    if x.dtype == torch.float32:
+        return [reference(x.dtype)]
+    coded = like.quantised
+    tiles = _PLAIN if coded is None else _FP8 if _has_fp8_inputs(like) else _PACKED
+    near = _near(tiles, rows)
+    if coded is not None and coded.group_of is not None:  # a scale for each weight needs the room
+        near = [replace(tile, stages=2) for tile in near]
+    products: list[Product] = []
+    with suppress(ImportError, AttributeError):  # Gluon is experimental, and its names move
+        from . import tiles_hopper
+
+        products += _near(tiles_hopper.tiles(like), rows)
+    products = products or [*filter(None, (tile.fitted(x, like) for tile in near))]
+    if like.experts is None and not _has_fp8_inputs(like) and rows >= _UNPACK_FROM:
+        products += map(Unpacked, matmul.candidates(like, x.dtype, max(rows, 1024)))
+    return products
+
+
+def _near(tiles: Sequence[Any], rows: int) -> list[Any]:
+    tallest = max((tile.rows for tile in tiles), default=0)
+    return [tile for tile in tiles if min(rows / 4, tallest / 2) <= tile.rows <= max(2 * rows, 16)]
+
+
+def trial(like: Matrix, dtype: torch.dtype, rows: int, chosen: int) -> tuple[Tensor, Tensor]:
+    """Inputs and router logits. Uneven columns make the order of a sum show in its result."""
+    device = like.data.device
+    normal = partial(torch.randn, generator=torch.Generator(device).manual_seed(0), device=device)
+    takes_cells = like.experts is not None and not like.epilogue.gated
+    count = rows * chosen if takes_cells else rows
+    x = new_rows(like.data, count, like.inputs, dtype)
+    for slab in x.split(8192):
+        slab.copy_(normal(slab.shape) * torch.logspace(0, -6, like.inputs, base=2, device=device))
+    experts = like.experts or 1
+    return x, new_rows(x, rows, experts).copy_(normal(rows, experts))
+
+
+def admitted_products(
+    like: Matrix, dtype: torch.dtype, sizes: Sequence[int], chosen: int
+) -> Iterator[tuple[int, Tensor, tuple[Routing, ...], list[Product]]]:
+    """For each size: a trial's arguments, and the candidates that match the reference on them."""
+    x, logits = trial(like, dtype, max(sizes) + 1, chosen)
+    spread = len(x) // len(logits)
+    cells = 1 if like.experts is None else chosen
+
+    def routings(part: Tensor) -> tuple[Routing, ...]:
+        return () if like.experts is None else (route(part, Router(chosen), None),)
+
+    expected = reference(dtype)(x, like, *(whole := routings(logits)))
+    _check_twin(x, like, whole, expected)
+    for size in sizes:
+        # Shifted, so that each row has another place in its tile.
+        rows = x[spread : (size + 1) * spread]
+        routing = routings(logits[1 : size + 1])
+        wanted = expected[cells : (size + 1) * cells]
+        for offered in candidates(like, x, chosen, size), [reference(dtype)]:
+            runs = {each: partial(each, rows, like, *routing) for each in offered}
+            if admitted := [each for each, run in runs.items() if check.matches(run, wanted)]:
+                break
+        else:
+            raise check.refusal(f"matrix product of {size} rows by {like.outputs, like.inputs}")
+        yield size, rows, routing, admitted
+
+
+def _check_twin(x: Tensor, like: Matrix, routings: Sequence[Routing], found: Tensor) -> None:
+    """The reference must have the bits of an ordinary product; among experts, of the first."""
+    if _has_fp8_inputs(like):
+        return
+    for routing in routings:
+        own = (routing.experts.flatten() == 0).nonzero()[:, 0]
+        x = aligned_copy(x[own // (len(found) // len(x))])
+        found = found[own]
+    if len(x) and not check.same_bits(found, matmul.reference(x.dtype)(x, unpacked(like))):
+        raise check.refusal("product with packed weights or experts")
