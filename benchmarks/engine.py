@@ -21,7 +21,7 @@ from .memory import GpuPeak, with_gpu_peak
 from .shapes import SHAPES
 from .table import Row, Rows, save, show
 from .traffic import Request, fresh, sized
-from .workloads import GREEDY, WORKLOADS, requests
+from .workloads import GREEDY, REPEATS, WORKLOADS, requests
 
 UTILIZATION = 0.9
 _ECHO_TOKENS = 16384
@@ -63,7 +63,8 @@ def timed(llm: LLM, batch: Iterable[Request]) -> float:
     results = llm.generate(prompts, params)
     elapsed = time.perf_counter() - began
     assert [r.usage.completion_tokens for r in results] == [each["max_tokens"] for each in fields]
-    assert not any(result.usage.cached_tokens for result in results)
+    if len({tuple(prompt) for prompt in prompts}) == len(prompts):
+        assert not any(result.usage.cached_tokens for result in results)
     return elapsed
 
 
@@ -79,7 +80,7 @@ def measure(llm: LLM, model: str, workloads: Iterable[str] = WORKLOADS, runs: in
         times, peak = with_gpu_peak(partial(_times, llm, name, runs))
         sizes = WORKLOADS[name][0]
         median = statistics.median(times)
-        floor = floor_seconds(SHAPES[model], sizes)
+        floor = floor_seconds(SHAPES[model], sizes, REPEATS.get(name, 1))
         rows[name] = {
             "seconds": median,
             "spread": (max(times) - min(times)) / median,
@@ -141,14 +142,14 @@ def _times(llm: LLM, workload: str, runs: int) -> list[float]:
 
 
 def _against_vllm(model: str, workload: str, ours: float) -> Row:
-    column = list(WORKLOADS).index(workload)
-    for (name, kind), (ordinary, invariant) in peer.ENGINE.items():
-        if name == model and kind in card():
-            return {
-                "against_ordinary": ordinary[column] / ours,
-                "against_invariant": invariant[column] / ours,
-            }
-    return {}
+    keys = "against_ordinary", "against_invariant"
+    return {
+        key: times[workload] / ours
+        for (name, kind), modes in peer.ENGINE.items()
+        if name == model and kind in card()
+        for key, times in zip(keys, modes, strict=True)
+        if workload in times
+    }
 
 
 def _memory(peak: GpuPeak | None) -> Row:

@@ -3,7 +3,7 @@
 import pytest
 
 from isotoken.benchmarks.floor import floor_seconds
-from isotoken.benchmarks.workloads import LLAMA_8B, QWEN3_06B
+from isotoken.benchmarks.workloads import LLAMA_8B, LLAMA_8B_W4A16, QWEN3_06B, QWEN3_30B_A3B
 
 # Llama 3 8B's 8,030,261,248 parameters, less its embedding, its head and 65 norms.
 HEAD = 128_256 * 4096
@@ -38,3 +38,18 @@ def test_requests_share_the_weights_until_each_ends():
 def test_a_request_beyond_those_that_run_at_once_reads_the_weights_again():
     extra = floor_seconds(LLAMA_8B, [(1, 1)] * 257) - floor_seconds(LLAMA_8B, [(1, 1)] * 256)
     assert extra == pytest.approx((WEIGHT_BYTES + TOKEN_BYTES) / 3e12)
+
+
+def test_packed_weights_count_with_their_scales():
+    moved = TRUNK * (64 + 2) / 128 + 2 * HEAD + TOKEN_BYTES
+    assert floor_seconds(LLAMA_8B_W4A16, [(1, 1)]) == pytest.approx(moved / 3e12)
+
+
+def test_one_token_reads_only_its_own_experts():
+    active = 3.35e9 - 151_936 * 2048  # those of Qwen3 30B-A3B, less its embedding
+    assert floor_seconds(QWEN3_30B_A3B, [(1, 1)]) == pytest.approx(2 * active / 3e12, rel=0.01)
+
+
+def test_a_shared_prompt_is_computed_and_read_once():
+    moved = 2 * WEIGHT_BYTES + TOKEN_BYTES * (10 + 10 + 8)
+    assert floor_seconds(LLAMA_8B, [(10, 2)] * 8, repeats=8) == pytest.approx(moved / 3e12)

@@ -91,3 +91,20 @@ def test_fp8_activations_give_the_same_bits_on_both_devices(form, twin, mode):
     x = noise(2, 103, 300) * noise(3, 103, 300).exp()
     both = ops_for("cuda", mode=mode), ops_for(twin)
     assert same_bits(*(ops.linear(rows_of(ops, x), ops.pack(weight)) for ops in both))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("experts", [None, 6])
+@pytest.mark.parametrize("form", [*FORMS, "group", "token"])
+def test_every_faster_tile_passes_the_start_up_check(form, experts):
+    """Or the check would quietly leave a model on the slow reference."""
+    from isotoken.kernels.gpu.matmul_general import choice
+
+    dtype = torch.float16 if "zeros" in form else torch.bfloat16
+    ops = ops_for("cuda", dtype)
+    bias = noise(0, 256 * (experts or 1)).to(dtype)
+    weight = ops.pack(quantised(form, dtype, 256, experts or 1), bias, GATED, experts)
+    sizes = [16, 320] if form in ("int4", "group") else [16]
+    for size, x, _, admitted in choice.admitted_products(weight, dtype, sizes, chosen=2):
+        offered = choice.candidates(weight, x, 2, size)
+        assert {*admitted} >= {*offered} - {choice.Unpacked(choice.matmul.cublaslt_product)}

@@ -183,7 +183,7 @@ def _sum_unpacked(
     HALF: gl.constexpr,
     FORM: gl.constexpr,
 ) -> gl.tensor:
-    """The next stretch is unpacked while the tensor cores take this one.
+    """The next stretch is read while the tensor cores take this one.
 
     No product is under way at the loop's end, or the assembler would wait for each instruction.
     """
