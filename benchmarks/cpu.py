@@ -1,4 +1,7 @@
-"""Output tokens a second on the CPU, prefill included, with transformers in the same run."""
+"""Output tokens a second on the CPU, with transformers in the same run.
+
+For a mixture of experts, pass `--model ibm-granite/granite-3.1-1b-a400m-instruct`.
+"""
 
 import random
 import statistics
@@ -21,7 +24,11 @@ from .table import Rows, save, show
 
 PROMPT = 128
 OUTPUT = 64
-TARGETS = {1: 2.5, 16: 1.5}  # our speed against transformers', by requests at once
+AT_ONCE = 1, 16
+DECODE = "1, without prefill"
+# Our speed against transformers', by row.
+TARGETS = {"1": 2.5, "16": 1.5}
+TARGETS_WITH_EXPERTS = {DECODE: 2.0}
 _ALLOWANCE = 10**9  # resident bytes, beyond the checkpoint and the cache
 _COLUMNS = {
     "isotoken": ("isotoken", ".1f"),
@@ -33,22 +40,28 @@ _COLUMNS = {
 Generate = Callable[[list[list[int]], int], object]  # prompts, and how many tokens to add
 
 
-def rates(generate: Generate, vocabulary: int, runs: int) -> dict[int, float]:
-    """The median rate for each number of requests, after a short warm-up."""
+def rates(generate: Generate, vocabulary: int, runs: int) -> dict[str, float]:
+    """The median rate for each row, after a short warm-up. All but the last include prefill."""
 
-    def rate(requests: int, output: int) -> float:
+    def seconds(requests: int, output: int) -> float:
         ids = range(10, min(vocabulary, 40_000))
         prompts = [random.choices(ids, k=PROMPT) for _ in range(requests)]
         began = time.perf_counter()
         generate(prompts, output)
-        return requests * output / (time.perf_counter() - began)
+        return time.perf_counter() - began
 
-    rate(requests=1, output=2)
-    return {n: statistics.median(rate(n, OUTPUT) for _ in range(runs)) for n in TARGETS}
+    def median(requests: int, output: int) -> float:
+        return statistics.median(seconds(requests, output) for _ in range(runs))
+
+    seconds(requests=1, output=2)
+    prefill = median(requests=1, output=1)
+    whole = {n: median(n, OUTPUT) for n in AT_ONCE}
+    decode = (OUTPUT - 1) / (whole[1] - prefill)
+    return {str(n): n * OUTPUT / taken for n, taken in whole.items()} | {DECODE: decode}
 
 
-def ours(model: str, runs: int) -> tuple[dict[int, float], int]:
-    """Our rates, and how many tokens the cache can hold."""
+def ours(model: str, runs: int) -> tuple[Rows, int]:
+    """Our rates with their targets, and how many tokens the cache can hold."""
     with LLM(model, device="cpu") as llm:
 
         def generate(prompts: list[list[int]], tokens: int) -> object:
@@ -56,10 +69,15 @@ def ours(model: str, runs: int) -> tuple[dict[int, float], int]:
             return llm.generate(prompts, params)
 
         engine = llm.engine
-        return rates(generate, engine.intake.vocabulary.size, runs), engine.stats.blocks * BLOCK
+        measured = rates(generate, engine.intake.vocabulary.size, runs)
+        rows: Rows = {name: {"isotoken": rate} for name, rate in measured.items()}
+        targets = TARGETS_WITH_EXPERTS if engine.runner.model.routers else TARGETS
+        for name, target in targets.items():
+            rows[name]["target"] = target
+        return rows, engine.stats.blocks * BLOCK
 
 
-def theirs(model: str, runs: int) -> dict[int, float]:
+def theirs(model: str, runs: int) -> dict[str, float]:
     from transformers import AutoModelForCausalLM  # only now, or it would count as our memory
 
     loaded = AutoModelForCausalLM.from_pretrained(model, dtype=torch.bfloat16, use_kernels=False)
@@ -78,7 +96,7 @@ def memory(model: str, resident: int, cache_tokens: int, runs: int) -> dict[str,
     checkpoint = sum(file.stat().st_size for file in files.weight_files())
     token_bytes = 4 * cache_values(files.json("config.json"))  # the CPU's cache is float32
     cache = cache_tokens * token_bytes
-    filled = min(cache, (runs * sum(TARGETS) + 1) * (PROMPT + OUTPUT) * token_bytes)
+    filled = min(cache, (runs * (sum(AT_ONCE) + 1) + 1) * (PROMPT + OUTPUT) * token_bytes)
     limit = checkpoint + cache + _ALLOWANCE
     print(
         f"peak resident memory, start-up included: {resident / 1e9:.2f} GB, "
@@ -98,12 +116,11 @@ def main(
     ] = 3,
     file: Annotated[Path | None, typer.Option("--json", help="Write the results here.")] = None,
 ) -> None:
-    (measured, cache_tokens), resident = with_resident_peak(lambda: ours(model, runs))
+    (rows, cache_tokens), resident = with_resident_peak(lambda: ours(model, runs))
     used = memory(model, resident, cache_tokens, runs)
-    rows: Rows = {str(n): {"isotoken": rate, "target": TARGETS[n]} for n, rate in measured.items()}
     if transformers_runs:
-        for n, rate in theirs(model, transformers_runs).items():
-            rows[str(n)] |= {"transformers": rate, "ratio": measured[n] / rate}
+        for name, rate in theirs(model, transformers_runs).items():
+            rows[name] |= {"transformers": rate, "ratio": rows[name]["isotoken"] / rate}
     show("at once", rows, _COLUMNS)
     save(file, {"model": model, "rates": rows, "memory": used})
 

@@ -9,7 +9,9 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from ...kernels.ops import Arithmetic, Batch, Cache, Matrix, Norm, Ops
+from ..routed import Routers
 from .layers.attention import SelfAttention
+from .layers.experts import Experts
 from .layers.mlp import Mlp
 from .shard import Shard
 from .table import WeightTable
@@ -23,7 +25,7 @@ class Layer:
     mixer: SelfAttention
     after_mixer: Norm | None
     before_feed_forward: Norm
-    feed_forward: Mlp
+    feed_forward: Mlp | Experts
     after_feed_forward: Norm | None
 
 
@@ -40,6 +42,7 @@ class Decoder:
     layers: Sequence[Layer]
     final_norm: Norm
     head: Matrix
+    routers: Routers | None
 
     @property
     def arithmetic(self) -> Arithmetic:
@@ -67,7 +70,13 @@ class Decoder:
     def can_be_captured(self, max_length: int, sizes: Sequence[int] | None) -> bool:
         return True
 
-    def trunk(self, tokens: Tensor, batch: Batch, caches: Sequence[Cache]) -> tuple[Tensor, Tensor]:
+    def trunk(
+        self,
+        tokens: Tensor,
+        batch: Batch,
+        caches: Sequence[Cache],
+        routed: list[Tensor] | None = None,
+    ) -> tuple[Tensor, Tensor]:
         """Returns the residual, and what the last layer has mixed.
 
         The rest of that layer reaches no other position, so only rows that are read need it.
@@ -79,21 +88,33 @@ class Decoder:
                 self.ops.norm(residual, update, layer.before_mixer), cache, batch
             )
             if depth < len(caches):
-                update = self._rest_of(layer, residual, mixed)
+                update = self._rest_of(layer, residual, mixed, batch.slots, routed)
         return residual, mixed
 
-    def logits(self, hidden: Sequence[Tensor]) -> Tensor:
+    def logits(
+        self,
+        hidden: Sequence[Tensor],
+        routed: list[Tensor] | None = None,
+        slots: Tensor | None = None,
+    ) -> Tensor:
         ops = self.ops
         residual, mixed = hidden
-        update = self._rest_of(self.layers[-1], residual, mixed)
+        update = self._rest_of(self.layers[-1], residual, mixed, slots, routed)
         logits = ops.linear(ops.norm(residual, update, self.final_norm), self.head)
         return self.shard.join(ops, logits, self.vocabulary)
 
-    def _rest_of(self, layer: Layer, residual: Tensor, mixed: Tensor) -> Tensor:
+    def _rest_of(
+        self,
+        layer: Layer,
+        residual: Tensor,
+        mixed: Tensor,
+        slots: Tensor | None,
+        routed: list[Tensor] | None,
+    ) -> Tensor:
         """Add the mixer's update to the residual, and return the feed-forward's."""
         update = self._normed(layer.mixer.project(mixed), layer.after_mixer)
         x = self.ops.norm(residual, update, layer.before_feed_forward)
-        return self._normed(layer.feed_forward.forward(x), layer.after_feed_forward)
+        return self._normed(layer.feed_forward.forward(x, slots, routed), layer.after_feed_forward)
 
     def _normed(self, update: Tensor, norm: Norm | None) -> Tensor:
         return update if norm is None else self.ops.norm(update, None, norm)

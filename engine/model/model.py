@@ -6,6 +6,7 @@ from typing import Protocol
 from torch import Tensor
 
 from ...kernels.ops import Arithmetic, Batch, Cache, Heads, Matrix, Ops
+from ..routed import Routers
 from .shard import Shard
 from .table import WeightTable
 
@@ -38,6 +39,9 @@ class Model(Protocol):
     @property
     def head(self) -> Matrix: ...
 
+    @property
+    def routers(self) -> Routers | None: ...
+
     def check(self, max_length: int, sizes: Sequence[int] | None, deterministic: bool) -> None:
         """Refuse code between the kernels that lets a row depend on its step.
 
@@ -47,11 +51,28 @@ class Model(Protocol):
     def can_be_captured(self, max_length: int, sizes: Sequence[int] | None) -> bool:
         """In a CUDA graph. Call `check` first."""
 
-    def trunk(self, tokens: Tensor, batch: Batch, caches: Sequence[Cache]) -> Sequence[Tensor]:
-        """Write the batch's keys and values, and return what `logits` needs of each row."""
+    def trunk(
+        self,
+        tokens: Tensor,
+        batch: Batch,
+        caches: Sequence[Cache],
+        routed: list[Tensor] | None = None,
+    ) -> Sequence[Tensor]:
+        """Write the batch's keys and values, and return what `logits` needs of each row.
 
-    def logits(self, hidden: Sequence[Tensor]) -> Tensor:
-        """For some rows of the trunk's results."""
+        Each router but the last layer's appends its `Routing.experts` to `routed`.
+        """
+
+    def logits(
+        self,
+        hidden: Sequence[Tensor],
+        routed: list[Tensor] | None = None,
+        slots: Tensor | None = None,
+    ) -> Tensor:
+        """For some rows of the trunk's results. Given their `slots`, padding gets no expert.
+
+        The last layer's router, if it has one, appends to `routed`.
+        """
 
 
 class Spec(Protocol):
@@ -59,6 +80,9 @@ class Spec(Protocol):
 
     @property
     def heads(self) -> Heads: ...
+
+    @property
+    def routers(self) -> Routers | None: ...
 
     @property
     def vocabulary(self) -> int: ...

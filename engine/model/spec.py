@@ -1,12 +1,15 @@
 """What a family's description says, and the decoder that it loads. The defaults are Llama's."""
 
+from collections.abc import Container
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
 from ...kernels.ops import Epilogue, Heads, Matrix, Norm
 from ..progress import progress
+from ..routed import Routers
 from .decoder import Decoder, Layer
 from .layers.attention import SelfAttentionSpec
+from .layers.experts import ExpertsSpec
 from .layers.mlp import MlpSpec
 from .loader import Loader, NormSpec
 from .shard import Shard, check_ranks
@@ -39,7 +42,7 @@ class NormNames:
 @dataclass(frozen=True)
 class LayerSpec:
     mixer: SelfAttentionSpec
-    feed_forward: MlpSpec
+    feed_forward: MlpSpec | ExpertsSpec
     norms: NormNames = NormNames()
 
     def describe(self) -> dict[str, object]:
@@ -82,12 +85,22 @@ class ModelSpec:
     transposed: bool = False  # a layer's weights are stored as [inputs, outputs]
     embedding_scale: float = 1.0
     logit_cap: float | None = None
+    logit_scale: float | None = None
 
     @property
     def heads(self) -> Heads:
         """A backend and its cache are made for one shape of attention."""
         [heads] = {layer.mixer.heads for layer in self.layers}
         return heads
+
+    @property
+    def routers(self) -> Routers | None:
+        halves = [layer.feed_forward for layer in self.layers]
+        sparse = [half for half in halves if isinstance(half, ExpertsSpec)]
+        if not sparse:
+            return None
+        [(experts, chosen)] = {(half.count, half.router.chosen) for half in sparse}
+        return Routers(len(sparse), experts, chosen)
 
     @property
     def longest(self) -> int:
@@ -114,6 +127,14 @@ class ModelSpec:
         )
         return replace(self, layers=tuple(layers))
 
+    def with_experts(self, experts: ExpertsSpec, dense: Container[int] = ()) -> Self:
+        """In every layer but the `dense` ones."""
+        layers = (
+            each if index in dense else replace(each, feed_forward=experts)
+            for index, each in enumerate(self.layers)
+        )
+        return replace(self, layers=tuple(layers))
+
     def with_norms(self, **changes: Any) -> Self:
         layers = (replace(each, norms=replace(each.norms, **changes)) for each in self.layers)
         return replace(self, layers=tuple(layers))
@@ -133,6 +154,7 @@ class ModelSpec:
             "transposed": self.transposed,
             "embedding_scale": self.embedding_scale,
             "logit_cap": self.logit_cap,
+            "logit_scale": self.logit_scale,
             "names": {
                 "body": names.body,
                 "embedding": names.embedding,
@@ -166,6 +188,7 @@ class ModelSpec:
             layers=layers,
             final_norm=loader.norm(f"{names.body}.{names.final_norm}", self.width),
             head=head,
+            routers=self.routers,
         )
 
     def loader(self, table: WeightTable, shard: Shard, max_length: int) -> Loader:
@@ -179,7 +202,8 @@ class ModelSpec:
         tied = self.tied_embeddings and not loader.table.weights.is_own(
             f"{_HEAD}.weight", tied_to=f"{module}.weight"
         )
-        head = loader.head(module if tied else _HEAD, self.vocabulary, Epilogue(cap=self.logit_cap))
+        epilogue = Epilogue(cap=self.logit_cap, scale=self.logit_scale)
+        head = loader.head(module if tied else _HEAD, self.vocabulary, epilogue)
         if tied and loader.shard.ranks == 1:
             return head, head
         return loader.embedding(module, self.vocabulary), head

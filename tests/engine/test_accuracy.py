@@ -18,6 +18,7 @@ from transformers import (
 
 from isotoken import LLM, SamplingParams
 from isotoken.engine.model.families import FAMILIES
+from isotoken.engine.model.layers.experts import ExpertsSpec
 from isotoken.kernels.ops import NO_WINDOW
 
 
@@ -42,7 +43,7 @@ def test_trained_pythia_is_as_near_to_float64_as_transformers_is():
     assert ours.norm() <= 1.5 * theirs.norm()
 
 
-@pytest.mark.parametrize("family", families.ALL)
+@pytest.mark.parametrize("family", families.ALL | families.EXPERTS)
 def test_each_family_is_within_a_thousandth(tiny_of, family):
     error = largest_error(tiny_of(family), random_tokens(0, 1100))
     print(f"{family}: largest error {error:.1e}")
@@ -57,6 +58,19 @@ def _in_mixers(name, **changes):
         return replace(
             layer, mixer=replace(layer.mixer, **{name: part and replace(part, **changes)})
         )
+
+    return lambda spec: replace(spec, layers=tuple(map(change, spec.layers)))
+
+
+def _in_experts(name=None, **changes):
+    """Changes each layer's experts, or the part of them that is named."""
+
+    def change(layer):
+        half = layer.feed_forward
+        if not isinstance(half, ExpertsSpec):
+            return layer
+        own = {name: replace(getattr(half, name), **changes)} if name else changes
+        return replace(layer, feed_forward=replace(half, **own))
 
     return lambda spec: replace(spec, layers=tuple(map(change, spec.layers)))
 
@@ -89,6 +103,11 @@ OMISSIONS = {
     "gpt2: output bias": lambda spec: spec.with_mixers(out_bias=False),
     "gpt2: MLP biases": lambda spec: spec.with_feed_forwards(bias=False),
     "gpt2: GELU": lambda spec: spec.with_feed_forwards(activation="silu"),
+    "olmoe: clip": lambda spec: spec.with_mixers(clip=None),
+    "glm4_moe: correction": _in_experts("names", correction=None),
+    "glm4_moe: groups": _in_experts("router", groups=1, kept_groups=1),
+    "gpt_oss: sinks": _in_mixers("names", sinks=None),
+    "gpt_oss: limit": _in_experts(limit=100.0),
 }
 
 
@@ -122,6 +141,21 @@ VARIANTS = {
         "scale_attn_by_inverse_layer_idx": True,
         "tie_word_embeddings": False,
     },
+    "qwen3_moe: every other layer, not renormalised": {
+        "decoder_sparse_step": 2,
+        "norm_topk_prob": False,
+        "attention_bias": True,
+        "use_sliding_window": True,
+        "sliding_window": 40,
+    },
+    "glm4_moe: one group, not renormalised": {
+        "n_group": 1,
+        "topk_group": 1,
+        "first_k_dense_replace": 0,
+        "norm_topk_prob": False,
+        "use_qk_norm": False,
+    },
+    "mixtral: every expert, GELU": {"num_experts_per_tok": 5, "hidden_act": "gelu"},
     "olmo2: yarn": rope("yarn", factor=5.0, **TRAINED),
     "olmo3: windows": families.VIA_TRANSFORMERS["olmo2"]
     | {"sliding_window": 50, "layer_types": ["sliding_attention", "full_attention"]},
@@ -180,17 +214,17 @@ def test_greedy_tokens_with_a_repetition_penalty_are_those_of_transformers(tiny,
         )
 
 
-def errors_on_the_gpu(folder, tokens, dtype):
+def errors_on_the_gpu(folder, tokens, dtype, average=torch.mean):
     """Our RMS error in that type, and transformers', against its fp32."""
     exact = reference_logprobs(folder, tokens)
     capacity = {"kv_cache_tokens": 8192, "max_num_batched_tokens": 2048, "enforce_eager": True}
     with LLM(folder, device="cuda", dtype=dtype, **capacity) as llm:
         ours, ids = errors(llm, tokens, exact)
-    attention = "eager" if "gemma2" in folder.name else "sdpa"
+    attention = "eager" if folder.name.startswith(("gemma2", "gpt_oss")) else "sdpa"
     theirs = (reference_logprobs(folder, tokens, dtype, "cuda", attention) - exact)[:-1].gather(
         1, ids
     )
-    ours, theirs = ours.square().mean().sqrt(), theirs.square().mean().sqrt()
+    ours, theirs = (average(each.square()).sqrt() for each in (ours, theirs))
     print(f"{folder.name}, {len(tokens)} tokens, {dtype}: ours {ours:.4f}, theirs {theirs:.4f}")
     return ours, theirs
 
@@ -207,4 +241,13 @@ def test_the_gpus_error_is_at_most_one_and_a_half_times_that_of_transformers(cut
 @pytest.mark.parametrize("family", families.ALL)
 def test_so_it_is_for_each_family(tiny_of, family):
     ours, theirs = errors_on_the_gpu(tiny_of(family), random_tokens(0, 1100), torch.bfloat16)
+    assert ours <= 1.5 * theirs
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("family", families.EXPERTS)
+def test_so_it_is_at_the_median_for_mixtures_of_experts(tiny_of, family):
+    """In bf16 a near tie can go to another expert, and those few tokens would decide a mean."""
+    tokens = random_tokens(0, 1100)
+    ours, theirs = errors_on_the_gpu(tiny_of(family), tokens, torch.bfloat16, torch.median)
     assert ours <= 1.5 * theirs

@@ -37,7 +37,8 @@ def followers():
 
 def held_weights(llm):
     model = llm.engine.runner.model
-    return sum(m.outputs * m.inputs for m in [*model.matrices, model.embedding, model.head])
+    matrices = *model.matrices, model.embedding, model.head
+    return sum((m.experts or 1) * m.outputs * m.inputs for m in matrices)
 
 
 def check_against_one_rank(model, ranks, requests, options, speculation):
@@ -57,9 +58,9 @@ def check_against_one_rank(model, ranks, requests, options, speculation):
     assert not followers()
 
 
-@pytest.mark.parametrize(("family", "ranks"), [("gpt2", 2), ("gemma2", 4)])
+@pytest.mark.parametrize(("family", "ranks"), [("gpt2", 2), ("gemma2", 4), ("olmoe", 2)])
 def test_ranks_give_one_ranks_bits(tiny_of, tmp_path, device, family, ranks):
-    """Neither's widths or vocabulary divide evenly, and at 4 each key-value head is held twice."""
+    """Some widths do not divide evenly, and at 4 each key-value head is held twice."""
     folder = tiny_of(family)
     draft = {"spec_model": models.write_draft(folder, tmp_path)}
     speculation = draft if ranks == 2 else {"spec_method": "ngram"}
@@ -72,7 +73,7 @@ def test_three_ranks_give_one_ranks_bits_on_trained_weights():
     check_against_one_rank(models.SMOLLM2, 3, beams, options, {"spec_method": "ngram"})
 
 
-@pytest.mark.parametrize("family", families.OWN)
+@pytest.mark.parametrize("family", families.OWN | families.EXPERTS)
 def test_every_familys_shares_join_to_one_ranks_logits(tiny_of, family):
     """Threads stand in for the ranks, which makes it cheap to try every size that fits."""
     expected = sharded_logits(tiny_of(family), 1)[0]

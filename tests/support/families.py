@@ -57,6 +57,69 @@ OWN = {
     "gpt2": {"hidden_size": 88, "n_inner": 131, "num_attention_heads": 4},
 }
 
+# Mixtures of experts. No number of experts is a power of two.
+EXPERTS = {
+    "qwen3_moe": {
+        **_shape(72, 131, 4, 2, 40),
+        "num_experts": 11,
+        "num_experts_per_tok": 3,
+        "moe_intermediate_size": 37,
+        "norm_topk_prob": True,
+    },
+    "qwen2_moe": {
+        **_shape(96, 131, 4, 2),
+        "num_experts": 6,
+        "num_experts_per_tok": 2,
+        "moe_intermediate_size": 37,
+        "shared_expert_intermediate_size": 53,
+        "mlp_only_layers": [1],
+        "use_sliding_window": True,
+        "sliding_window": 64,
+    },
+    "mixtral": {
+        **_shape(72, 45, 4, 2, 24),
+        "num_local_experts": 5,
+        "num_experts_per_tok": 2,
+        "sliding_window": 90,
+    },
+    "granitemoe": {
+        **_shape(96, 37, 4, 2),
+        "num_local_experts": 10,
+        "num_experts_per_tok": 4,
+        "embedding_multiplier": 3.0,
+        "attention_multiplier": 0.1,
+        "residual_multiplier": 0.6,
+        "logits_scaling": 0.8,
+        "tie_word_embeddings": True,
+    },
+    "olmoe": {
+        **_shape(88, 37, 4, 2),
+        "num_experts": 7,
+        "num_experts_per_tok": 3,
+        "clip_qkv": 2.3,
+    },
+    "glm4_moe": {
+        **_shape(72, 131, 4, 2, 40),
+        "n_routed_experts": 15,
+        "num_experts_per_tok": 4,
+        "moe_intermediate_size": 37,
+        "n_shared_experts": 2,
+        "n_group": 5,
+        "topk_group": 2,
+        "routed_scaling_factor": 2.5,
+        "first_k_dense_replace": 1,
+        "attention_bias": True,
+        "use_qk_norm": True,
+    },
+    "gpt_oss": {
+        **_shape(72, 37, 4, 2, 24),
+        **rope("yarn", factor=5.0, original_max_position_embeddings=256, truncate=False),
+        "num_local_experts": 6,
+        "num_experts_per_tok": 2,
+        "sliding_window": 33,
+    },
+}
+
 # Through transformers' own code.
 VIA_TRANSFORMERS = {
     "olmo2": _shape(96, 131, 4, 2),

@@ -102,22 +102,32 @@ def write_tiny(folder, family, dtype=torch.bfloat16, shard="1GB", **changes):
     """Two layers, with weights large enough that every feature shows in the logprobs."""
     shared = {"num_hidden_layers": 2, "vocab_size": 333, "max_position_embeddings": TINY_LENGTH}
     tokens = {"bos_token_id": 1, "eos_token_id": 2, "pad_token_id": 0}
-    own = copy.deepcopy(families.ALL.get(family, {}) | changes)
+    own = copy.deepcopy((families.ALL | families.EXPERTS).get(family, {}) | changes)
     config = AutoConfig.for_model(family, **shared | tokens | own)
     return write_random(folder, AutoModelForCausalLM.from_config(config), dtype, shard)
 
 
 def write_random(folder, model, dtype=torch.bfloat16, shard="1GB"):
     generator = torch.Generator().manual_seed(0)
-    for name, weight in model.named_parameters():
+    corrections = [each for each in model.named_buffers() if "correction_bias" in each[0]]
+    for name, weight in [*model.named_parameters(), *corrections]:
         mean = int(
             weight.dim() == 1 and "bias" not in name and "gemma" not in model.config.model_type
         )
-        deviation = 0.3 if weight.dim() == 1 else 1.5 / weight.shape[1] ** 0.5
-        weight.data.normal_(mean, deviation, generator=generator)
+        weight.data.normal_(mean, _deviation(name, weight, model.config), generator=generator)
     model.to(dtype).save_pretrained(folder, max_shard_size=shard)
     byte_level_tokenizer().save_pretrained(folder)
     return folder
+
+
+def _deviation(name, weight, config):
+    if weight.dim() == 1 or name.endswith("bias"):
+        return 0.3
+    if config.model_type == "gpt_oss" and "gate_up_proj" in name:
+        return 3.5 / weight.shape[1] ** 0.5  # so that some of its outputs pass the limit of 7
+    if config.model_type == "gpt_oss" and "down_proj" in name:
+        return 0.3 / weight.shape[1] ** 0.5
+    return 1.5 / weight.shape[-1] ** 0.5
 
 
 def write_everywhere_alike(folder, family):
@@ -195,6 +205,7 @@ def random_tokens(seed, count, vocabulary=330):
 def reference_logprobs(model, tokens, dtype=torch.float32, device="cpu", attention="eager"):
     """transformers' log-softmax after each token. Its other attentions leave out a soft cap."""
     options = {"dtype": dtype, "use_kernels": False, "attn_implementation": attention}
+    options["experts_implementation"] = "eager"
     loaded = AutoModelForCausalLM.from_pretrained(model, **options).to(device)
     with torch.no_grad():
         logits = loaded(torch.tensor([tokens], device=device)).logits[0]

@@ -5,12 +5,41 @@ Ranks share its heads, and the columns of its output.
 
 from dataclasses import dataclass, replace
 
+import torch
 from torch import Tensor
 
-from ....kernels.ops import AttentionSpec, Batch, Cache, HeadNorms, Heads, Matrix, Ops
+from ....kernels.ops import (
+    AttentionSpec,
+    Batch,
+    Cache,
+    Epilogue,
+    HeadNorms,
+    Heads,
+    Matrix,
+    Norm,
+    Ops,
+)
 from ..loader import Loader
-from ..shard import Shard
+from ..shard import Shard, Share
 from .rope import Rope
+
+
+@dataclass(frozen=True)
+class WholeNorms:
+    """A norm across all query heads, and one across all key heads. Every rank runs them whole."""
+
+    norms: tuple[Norm, Norm]
+    kept: tuple[Share, Share]  # this rank's heads
+
+    def apply(self, ops: Ops, shard: Shard, qkv: Tensor) -> Tensor:
+        """`qkv` has this rank's columns of the queries and keys. The result has its heads."""
+        widths = [shard.columns(share.total).count for share in self.kept]
+        *parts, values = qkv.tensor_split([widths[0], sum(widths)], dim=1)
+        heads = []
+        for part, norm, kept in zip(parts, self.norms, self.kept, strict=True):
+            whole = ops.as_rows(shard.join(ops, part, kept.total))
+            heads.append(ops.norm(whole, None, norm).narrow(1, kept.start, kept.count))
+        return ops.as_rows(torch.cat([*heads, values], dim=1))
 
 
 @dataclass(frozen=True)
@@ -19,6 +48,8 @@ class SelfAttention:
     shard: Shard
     width: int  # of the residual
     qkv: Matrix
+    whole_norms: WholeNorms | None
+    clip: float | None
     head_norms: HeadNorms | None
     angles: Tensor | None
     scores: AttentionSpec
@@ -36,6 +67,10 @@ class SelfAttention:
         """Write the cache, and return what each row takes from the positions up to its own."""
         ops = self.ops
         qkv = ops.linear(x, self.qkv)
+        if self.whole_norms:
+            qkv = self.whole_norms.apply(ops, self.shard, qkv)
+        if self.clip:
+            qkv = ops.as_rows(qkv.clamp_(-self.clip, self.clip))
         ops.rope_and_cache(qkv, self.angles, self.head_norms, cache, batch)
         return self.shard.join(ops, ops.attend(qkv, cache, batch, self.scores), self.out.inputs)
 
@@ -48,6 +83,8 @@ class SelfAttention:
 class AttentionNames:
     qkv: tuple[str, ...] = ("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj")  # or fused
     head_norms: tuple[str, str] | None = None  # of each query and key head, before RoPE
+    whole_norms: tuple[str, str] | None = None  # across the query heads, and across the key heads
+    sinks: str | None = None  # a tensor: each query head's score for attending to nothing
     out: str = "self_attn.o_proj"
 
 
@@ -58,6 +95,8 @@ class SelfAttentionSpec:
     rope: Rope | None
     qkv_bias: bool = False
     out_bias: bool = False
+    clip: float | None = None  # queries, keys and values stay within ±clip, before RoPE
+    out_scale: float | None = None
     names: AttentionNames = AttentionNames()
 
     def describe(self) -> dict[str, object]:
@@ -72,36 +111,76 @@ class SelfAttentionSpec:
             "rope": self.rope.describe() if self.rope else None,
             "qkv_bias": self.qkv_bias,
             "out_bias": self.out_bias,
-            "names": {"qkv": names.qkv, "head_norms": names.head_norms, "out": names.out},
+            "clip": self.clip,
+            "out_scale": self.out_scale,
+            "names": {
+                "qkv": names.qkv,
+                "head_norms": names.head_norms,
+                "whole_norms": names.whole_norms,
+                "sinks": names.sinks,
+                "out": names.out,
+            },
         }
 
     def load(self, loader: Loader, at: str) -> SelfAttention:
-        mixed = self.heads.query * self.heads.width
-        columns = loader.shard.columns(loader.width)
         return SelfAttention(
             ops=loader.table.ops,
             shard=loader.shard,
             width=loader.width,
             qkv=self._load_qkv(loader, at),
+            whole_norms=self._load_whole_norms(loader, at),
+            clip=self.clip,
             head_norms=self._load_head_norms(loader, at),
             angles=loader.angles(self.rope, self.heads.width) if self.rope else None,
-            scores=self.scores,
-            out=loader.product([f"{at}.{self.names.out}"], mixed, [columns], self.out_bias),
+            scores=self._load_scores(loader, at),
+            out=self._load_out(loader, at),
         )
 
-    def _load_qkv(self, loader: Loader, at: str) -> Matrix:
+    @property
+    def _order(self) -> list[int] | None:
+        """Of the values in a query or key head, if RoPE needs another than the stored one."""
+        width = self.heads.width
+        return self.rope.pairing(width) if self.rope and self.rope.width < width else None
+
+    def _own_heads(self, shard: Shard) -> tuple[Share, Share]:
+        """This rank's columns of the queries, and of the keys or values."""
         heads = self.heads
-        query = loader.shard.head_columns(heads.query, heads.width)
-        key = value = loader.shard.head_columns(heads.kv, heads.width)
-        if self.rope and self.rope.width < heads.width:
-            order = self.rope.pairing(heads.width)
-            query = replace(query, order=order)
-            key = replace(key, order=order)
+        query = shard.head_columns(heads.query, heads.width)
+        return query, shard.head_columns(heads.kv, heads.width)
+
+    def _load_qkv(self, loader: Loader, at: str) -> Matrix:
+        query, value = self._own_heads(loader.shard)
+        if self.names.whole_norms:  # ranks may hold the same key head, and a join would repeat it
+            assert self._order is None
+            scored = [loader.shard.columns(share.total) for share in (query, value)]
+        else:
+            scored = [replace(share, order=self._order) for share in (query, value)]
         modules = [f"{at}.{name}" for name in self.names.qkv]
-        return loader.product(modules, loader.width, [query, key, value], self.qkv_bias)
+        return loader.product(modules, loader.width, [*scored, value], self.qkv_bias)
+
+    def _load_whole_norms(self, loader: Loader, at: str) -> WholeNorms | None:
+        if self.names.whole_norms is None:
+            return None
+        kept = self._own_heads(loader.shard)
+        pairs = zip(self.names.whole_norms, kept, strict=True)
+        query, key = (loader.norm(f"{at}.{name}", share.total) for name, share in pairs)
+        return WholeNorms((query, key), kept)
 
     def _load_head_norms(self, loader: Loader, at: str) -> HeadNorms | None:
         if self.names.head_norms is None:
             return None
-        query, key = (loader.norm(f"{at}.{n}", self.heads.width) for n in self.names.head_norms)
+        modules = (f"{at}.{name}" for name in self.names.head_norms)
+        query, key = (loader.norm(module, self.heads.width, self._order) for module in modules)
         return HeadNorms(query.gain, key.gain, query.eps)
+
+    def _load_scores(self, loader: Loader, at: str) -> AttentionSpec:
+        if self.names.sinks is None:
+            return self.scores
+        share = loader.shard.head_columns(self.heads.query, 1)
+        return replace(self.scores, sinks=loader.floats(f"{at}.{self.names.sinks}", share))
+
+    def _load_out(self, loader: Loader, at: str) -> Matrix:
+        mixed = self.heads.query * self.heads.width
+        columns = [loader.shard.columns(loader.width)]
+        epilogue = Epilogue(scale=self.out_scale)
+        return loader.product([f"{at}.{self.names.out}"], mixed, columns, self.out_bias, epilogue)

@@ -21,11 +21,15 @@ class Mlp:
     def matrices(self) -> list[Matrix]:
         return [self.up, self.down]
 
-    def forward(self, x: Tensor) -> Tensor:
-        """The residual's update."""
+    def forward(self, x: Tensor, slots: Tensor | None, routed: list[Tensor] | None) -> Tensor:
+        """The residual's update. It has no router, so `slots` and `routed` mean nothing to it."""
+        return self.shard.join(self.ops, self.own_columns(x), self.width)
+
+    def own_columns(self, x: Tensor) -> Tensor:
+        """This rank's share of the update."""
         ops = self.ops
         inner = self.shard.join(ops, ops.linear(x, self.up), self.down.inputs)
-        return self.shard.join(ops, ops.linear(inner, self.down), self.width)
+        return ops.linear(inner, self.down)
 
 
 @dataclass(frozen=True)
