@@ -138,6 +138,21 @@ def test_the_sdks_tool_runner_falls_back_from_a_thread_to_whole_conversations(ag
     assert USER[0]["content"] in agent.prompt and "2 are ready" in agent.prompt
 
 
+def test_a_result_may_refer_to_a_deferred_tool(agent):
+    """As after Claude Code's ToolSearch."""
+    agent.bridge.script = "Yes."
+    searched = {"type": "tool_use", "id": "t1", "name": "search", "input": {}}
+    found = [{"type": "tool_reference", "tool_name": "brew"}]
+    result = {"type": "tool_result", "tool_use_id": "t1", "content": found}
+    messages = [
+        *USER,
+        {"role": "assistant", "content": [searched]},
+        {"role": "user", "content": [result]},
+    ]
+    agent.ask(ROUTE, messages=messages, tools=[BREW | {"defer_loading": True}], max_tokens=9)
+    assert '"name": "brew"' in agent.prompt and "The tool brew can now" in agent.prompt
+
+
 def said(*blocks, role="user"):
     return {"messages": [{"role": role, "content": list(blocks)}]}
 

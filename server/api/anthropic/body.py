@@ -44,20 +44,38 @@ class ToolUse(Lenient):
     input: dict[str, Any]
 
 
+class ToolReference(Lenient):
+    """What a client's search for tools has found. Deferred tools are shown like any other."""
+
+    type: Literal["tool_reference"]
+    tool_name: Name
+
+    @property
+    def text(self) -> str:
+        return f"The tool {self.tool_name} can now be called."
+
+
+def _kind(block: Any) -> str:
+    return f"({kind_of(block, 'text')})".replace("redacted_", "")
+
+
+ResultBlock = Annotated[
+    Annotated[TextPart, Tag("(text)")] | Annotated[ToolReference, Tag("(tool_reference)")],
+    Discriminator(_kind),
+    only("text", "tool_reference"),
+]
+
+
 class ToolResult(Lenient):
     type: Literal["tool_result"]
     tool_use_id: Text
-    content: Texts = Field(default=[])
+    content: Annotated[list[ResultBlock], or_text("text")] = Field(default=[], fail_fast=True)
     is_error: bool = False
 
     @property
     def text(self) -> str:
         """No chat template has a place for `is_error`, so the text says it."""
         return "Error: " * self.is_error + "\n".join(part.text for part in self.content)
-
-
-def _kind(block: Any) -> str:
-    return f"({kind_of(block, 'text')})".replace("redacted_", "")
 
 
 ContentBlock = Annotated[
