@@ -43,7 +43,8 @@ QUANTISERS = {
     "quantize_config.json": "gptq",
     "quant_config.json": "awq",
 }
-_SMALL = *_DEFINING, *QUANTISERS, "generation_config.json", _INDEX
+_TOOL_TEMPLATE = "additional_chat_templates/tool_use.jinja"
+_SMALL = *_DEFINING, *QUANTISERS, _TOOL_TEMPLATE, "generation_config.json", _INDEX
 # transformers leaves these out of a cache when other files say the same.
 _SPARE = "tokenizer.model", "tekken.json", "vocab.json", "merges.txt", "chat_template.json"
 _OTHER_FORMS = {
@@ -190,7 +191,7 @@ def _download(name: str, revision: str | None, files: Sequence[str]) -> Path:
 
 def _cached(name: str, revision: str | None) -> Path | None:
     """None also if the cache knows of a small file that it lacks, which could change a reply."""
-    needed = [file for file in _SMALL if file not in (*_SPARE, *QUANTISERS, _INDEX)]
+    needed = [file for file in _SMALL if file not in (*_SPARE, *QUANTISERS, _TOOL_TEMPLATE, _INDEX)]
     try:
         found = snapshot_download(
             name, revision=revision, allow_patterns=needed, local_files_only=True

@@ -77,7 +77,12 @@ def by_expert(cuts: Sequence[Cut], stacks: Sequence[Weight]) -> Quantised:
     if not isinstance(whole, Quantised):
         modules = " and ".join(cut.product.module for cut in cuts)
         raise StartupError(f"{modules} are quantised differently, which experts may not be")
-    return whole.by_output(lambda tensor: tensor.transpose(0, 1).flatten(0, 1))
+    return whole.by_output(lambda tensor: flat(tensor.transpose(0, 1)))
+
+
+def flat(stack: Tensor) -> Tensor:
+    """A copy without the axis of experts. Unlike `contiguous`, it resets every stride."""
+    return stack.clone(memory_format=torch.contiguous_format).flatten(0, 1)
 
 
 def _held(whole: Tensor, share: Share) -> Tensor:

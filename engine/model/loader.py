@@ -4,14 +4,13 @@ import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
-from operator import itemgetter
 
 import torch
 from torch import Tensor
 
 from ...kernels.ops import PLAIN, Epilogue, Matrix, Norm, StartupError, Weight
 from ..checkpoint.weights import Product
-from .cut import Cut, by_expert, side_by_side, take
+from .cut import Cut, by_expert, flat, side_by_side, take
 from .layers.rope import Rope
 from .shard import Shard, Share
 from .table import Source, WeightTable
@@ -151,7 +150,7 @@ class Loader:
     ) -> Matrix:
         weight = self._weight(cuts, experts)
         biases = side_by_side([self._bias(cut) for cut in cuts]).flatten() if bias else None
-        matrix = self.table.ops.pack(weight, biases, epilogue, *[experts] if experts else [])  # type: ignore[arg-type, unused-ignore]
+        matrix = self.table.ops.pack(weight, biases, epilogue, experts)
         if isinstance(weight, Tensor):
             self.table.enter(matrix, *_sources(cuts))
         else:
@@ -165,10 +164,7 @@ class Loader:
             return side_by_side(plain).flatten(0, 1)
         if experts:
             return [by_expert(cuts, stacks)]
-        return [
-            stack[0] if isinstance(stack, Tensor) else stack.by_output(itemgetter(0))
-            for stack in stacks
-        ]
+        return [each[0] if isinstance(each, Tensor) else each.by_output(flat) for each in stacks]
 
     def _stack(self, cut: Cut) -> Weight:
         product = cut.product

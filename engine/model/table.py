@@ -122,12 +122,12 @@ def _stacked(pieces: list[Tensor]) -> Tensor:
 
 
 def _pack_weight(ops: Ops, epilogue: Epilogue, experts: int | None, weight: Tensor) -> Tensor:
-    return ops.pack(weight, None, epilogue, *[experts] if experts else []).data
+    return ops.pack(weight, None, epilogue, experts).data
 
 
 def _pack_bias(ops: Ops, epilogue: Epilogue, experts: int | None, bias: Tensor) -> Tensor:
     """A backend orders a bias as it does the outputs, whatever the inputs are."""
-    packed = ops.pack(bias[:, None], bias, epilogue, *[experts] if experts else []).bias
+    packed = ops.pack(bias[:, None], bias, epilogue, experts).bias
     assert packed is not None
     return packed
 

@@ -98,4 +98,5 @@ def _describe_template(template: ChatTemplate) -> dict[str, object]:
     return {
         "source": template.source,
         "tokens": {name: text for name, text in tokens.items() if name in template.source},
+        "tool_use": _describe_template(template.tool_use) if template.tool_use else None,
     }

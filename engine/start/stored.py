@@ -134,7 +134,7 @@ class StoredModel:
         stored = self.files.json("config.json")
         name = stored.get("dtype") or stored.get("torch_dtype")
         dtype = DTYPES.get(str(name), torch.bfloat16)
-        has_experts = getattr(self.spec, "routers", None) is not None
+        has_experts = self.spec.routers is not None
         return DummyWeights(dtype, self.quantisation, damped=has_experts)
 
 

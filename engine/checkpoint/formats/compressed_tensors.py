@@ -12,14 +12,13 @@ import torch
 from pydantic import Field, PositiveInt
 from torch import Tensor
 
-from ....kernels.ops import STRETCH, Quantised
+from ....kernels.ops import STRETCH, InputScales, Quantised
 from ..config import unsupported
 from .format import (
     CACHE_NOTE,
     EVERY,
     Declaration,
     Format,
-    InputScales,
     Layout,
     Quantisation,
     Rule,

@@ -9,12 +9,9 @@ import torch
 from pydantic import BaseModel, ConfigDict, ValidationError
 
 from ....kernels.errors import StartupError
-from ....kernels.ops import STRETCH, Quantised, Scheme
+from ....kernels.ops import STRETCH, Codes, InputScales, Quantised, Scheme
 from ..config import one_line, unsupported
 from .parts import Parts
-
-Codes = Literal["int4", "int8", "e2m1", "e4m3"]
-InputScales = Literal["group", "token", "stored"]
 
 
 @dataclass(frozen=True)

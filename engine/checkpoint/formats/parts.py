@@ -107,7 +107,7 @@ class Parts:
         count = self.groups(group)
         self.require(part, (groups >= 0) & (groups < count), f"one of the {count} groups")
         in_order = torch.arange(self.inputs, device=self.device) // (group or self.inputs)
-        return None if (groups == in_order).all() else groups.int()
+        return None if (groups == in_order).all() else groups.to(torch.int32, copy=True)
 
     def require(self, part: str, holds: Tensor, what: str) -> None:
         if not holds.all():

@@ -41,7 +41,8 @@ def quantise(
     peaks = spread(blocks, format.block, product.outputs).clamp(min=_LEAST_PEAK)
     scales, factors, steps = _scales(peaks, format, dtype)
     groups = torch.arange(product.inputs, device=device) // scheme.group
-    if format.shuffled:
+    is_shuffled = format.shuffled and scheme.group < product.inputs
+    if is_shuffled:
         groups = groups[(torch.arange(product.inputs) * 7919 % 104729).argsort(stable=True)]
     zeros = torch.full_like(steps, scheme.usual_zero, dtype=torch.uint8)
     if not format.symmetric:  # only dummy weights are, and any zeros near the middle suit them
@@ -55,7 +56,7 @@ def quantise(
         scales,
         factors=factors,
         zeros=None if format.symmetric else zeros,
-        group_of=groups.int().repeat(product.count, 1) if format.shuffled else None,
+        group_of=groups.int().repeat(product.count, 1) if is_shuffled else None,
         input_scale=_INPUT_SCALE if format.input_scales == "stored" else None,
     )
 
