@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Annotated, Any, Literal
 
-from pydantic import BeforeValidator, ConfigDict, Field
+from pydantic import BeforeValidator, ConfigDict, Field, model_validator
 from pydantic_core import from_json, to_json
 
 from ...engine.request import Update, Usage
@@ -45,6 +45,19 @@ def only(*kinds: str) -> BeforeValidator:
         return value
 
     return BeforeValidator(check)
+
+
+def stateless(*names: str, code: str) -> Any:
+    """A body's validator, which refuses the fields that point to a conversation on the server."""
+
+    def check(fields: Any) -> Any:
+        for name in names:
+            if isinstance(fields, dict) and fields.get(name) is not None:
+                problem = "is not supported: nothing is kept here, so send the whole conversation"
+                raise RequestError(name, problem, code)
+        return fields
+
+    return model_validator(mode="before")(check)
 
 
 def or_text(kind: str) -> BeforeValidator:

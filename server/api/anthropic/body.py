@@ -10,7 +10,6 @@ from pydantic import ConfigDict, Discriminator, Field, Tag, field_validator, mod
 
 from ....engine.text.messages import MAX_MESSAGES, Chat, Effort
 from ....engine.text.tools import MAX_TOOLS, Name
-from ....sampler.errors import RequestError
 from ....sampler.fields import Count, Text
 from ..turns import (
     Conversation,
@@ -22,6 +21,7 @@ from ..turns import (
     kind_of,
     only,
     or_text,
+    stateless,
 )
 
 # Claude Code starts its system prompt with this line, whose value differs in each request.
@@ -184,13 +184,7 @@ class CountBody(Conversation):
     thinking: Thinking | None = None
     output_config: OutputConfig = OutputConfig()
 
-    @model_validator(mode="before")
-    @classmethod
-    def _stateless(cls, fields: Any) -> Any:
-        if isinstance(fields, dict) and fields.get("thread") is not None:
-            problem = "is not supported: nothing is kept here, so send the whole conversation"
-            raise RequestError("thread", problem, NO_THREADS)
-        return fields
+    _stateless = stateless("thread", code=NO_THREADS)
 
     @field_validator("system")
     @classmethod

@@ -5,15 +5,12 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 from pydantic import ConfigDict, Field, field_validator, model_validator
 
 from ....engine.text.messages import MAX_MESSAGES, Chat, Effort
-from ....sampler.errors import RequestError
 from ....sampler.fields import Count, Text
 from ....sampler.options import Options
 from ..bodies import GenerationBody
-from ..turns import Conversation, History, Settings, schema_format
+from ..turns import Conversation, History, Settings, schema_format, stateless
 from .items import Item
 from .tools import ToolChoice, Tools, chat_choice, offered
-
-_STATELESS = "no response is kept here, so send the whole conversation in input"
 
 
 class Format(Options):
@@ -73,13 +70,7 @@ class ResponsesBody(Conversation, Settings):
     max_output_tokens: Annotated[Count, Field(ge=1)] | None = None
     stream: bool = False
 
-    @model_validator(mode="before")
-    @classmethod
-    def _stateless(cls, fields: Any) -> Any:
-        for name in "previous_response_id", "conversation":
-            if isinstance(fields, dict) and fields.get(name) is not None:
-                raise RequestError(name, f"is not supported: {_STATELESS}", "unsupported_parameter")
-        return fields
+    _stateless = stateless("previous_response_id", "conversation", code="unsupported_parameter")
 
     @field_validator("input", mode="before", json_schema_input_type=str | list[Item])
     @classmethod
