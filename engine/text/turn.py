@@ -98,8 +98,10 @@ class Turn:
             marker, _ = trigger(syntax, alphabet)
             if syntax.place == "header" or not isinstance(next(runs(marker)), bytes):
                 continue  # no text can pass for it
-            if grammars.may_begin(answer, map(alphabet.one_by_one, [marker, *SPACE])):
-                problem = f"may start with white space or {syntax.marker}, as this model's calls do"
+            # Only a schema's grammar is known to cut "{" from what follows, as the plan's does.
+            start = "{" if marker.startswith("{") and not answer.is_json else marker
+            if grammars.may_begin(answer, map(alphabet.one_by_one, [start, *SPACE])):
+                problem = f"may start with white space, or like a call ({syntax.marker})"
                 advice = "have it start otherwise, or send a tool_choice other than auto"
                 raise RequestError(answer.param, f"{problem}; {advice}")
 

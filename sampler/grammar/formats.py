@@ -24,6 +24,7 @@ class Grammar:
     lark: str
     param: str  # the field that it came from
     shared: bool = False  # many requests bring it, so it is compiled once for all of them
+    is_json: bool = False  # it was written from a schema
 
 
 class _Spelt(Options):
@@ -54,7 +55,7 @@ class StructuredOutputs(_Spelt):
         return self
 
     def as_grammar(self) -> Grammar:
-        return _grammar("structured_outputs", self._lark)
+        return _grammar("structured_outputs", self._lark, is_json=self.json_ is not None)
 
     def _lark(self) -> str:
         if self.regex is not None:
@@ -88,12 +89,12 @@ class ResponseFormat(Options):
         if self.type == "text":
             return None
         schema = self.json_schema.schema_ if self.json_schema else {"type": "object"}
-        return _grammar("response_format", lambda: _from_schema(schema))
+        return _grammar("response_format", lambda: _from_schema(schema), is_json=True)
 
 
-def _grammar(param: str, write: Callable[[], str]) -> Grammar:
+def _grammar(param: str, write: Callable[[], str], is_json: bool) -> Grammar:
     try:
-        return Grammar(encodable(bounded(write(), MAX_LARK_LENGTH)), param)
+        return Grammar(encodable(bounded(write(), MAX_LARK_LENGTH)), param, is_json=is_json)
     except ValueError as error:
         raise RequestError(param, str(error)) from None
 

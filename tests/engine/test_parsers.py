@@ -212,6 +212,20 @@ def test_whatever_the_masks_allow_is_a_valid_call_of_a_real_tool(name):
     assert finished >= 3
 
 
+@pytest.mark.parametrize("kind", KINDS)
+def test_beside_a_format_whatever_the_masks_allow_is_a_valid_call_or_a_valid_answer(kind):
+    """Llama's calls start as the answer does, and here their first keys do too."""
+    schema = {"properties": {"nap": {"type": "boolean"}}, "required": ["nap"], "type": "object"}
+    schema["additionalProperties"] = False
+    intake = intake_for(TEMPLATES["llama3_json"], kind)
+    params = {"structured_outputs": {"json": schema}}
+    turn = turn_of(intake, tools=tools(strict=True, get=schema), params=params)
+    for seed in range(12):
+        parser, _ = parse(turn, wander(intake, turn, random.Random(seed)))
+        [written] = [call.arguments for call in parser.tool_calls] or [parser.text]
+        jsonschema.validate(json.loads(written), schema)
+
+
 def test_real_templates_lose_no_text_and_their_calls_are_read_back():
     # One of each family's near copies, since compiling a template is slow.
     sources = {re.sub(r"_v\d+$", "", name): text for name, text in real_templates().items()}

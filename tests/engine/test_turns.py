@@ -195,7 +195,7 @@ def test_a_format_leaves_room_for_a_call(kind, name, called, params, answers):
     intake = intake_for(TEMPLATES[name], kind)
     assert [reply(intake, answer, **asked).text for answer in answers] == answers
     assert reply(intake, called, **asked).finish_reason == "tool_calls"
-    for neither in "No.", '{ "name": "add", "parameters": {}}', '{"name": 1}':
+    for neither in "No.", '{ "name":', '{"name": 1}':
         assert reply(intake, neither, **asked) is None
 
 
@@ -326,7 +326,7 @@ UNMEETABLE = {"type": "integer", "minimum": 2, "maximum": 1}
         ("glm47", {"tools": strict(anyOf=[NUMBER])}, "schema of bad .* top level"),
         ("hermes", {"params": {"min_tokens": 1}}, "min_tokens"),
         ("hermes", {"params": {"ignore_eos": True}, "tool_choice": "required"}, "ignore_eos"),
-        ("llama3_json", {"params": {"structured_outputs": {"regex": ".*"}}}, "structured_outputs"),
+        ("llama3_json", {"params": {"structured_outputs": {"regex": "[{]a"}}}, "like a call"),
         ("llama3_json", {"params": {"structured_outputs": {"regex": " a"}}}, "white space"),
         ("llama3_json", {"params": {"structured_outputs": {"json": {}}}}, '{"name":'),
         ("llama3_json", {"params": {"response_format": {"type": "json_object"}}}, "may start"),

@@ -15,8 +15,7 @@ from .syntaxes import Channels, Syntax, Thinking
 Opening = Literal["start", "reasoning", "answer"]  # where the prompt leaves off
 Bans = dict[str, frozenset[int]]
 
-# The lexer never goes back, so a marker that starts like JSON is cut where an answer would be.
-_LEXEMES = re.compile(r'\{|"\w+"|.+', re.DOTALL)
+_JSON_LEXEMES = re.compile(r'\{|"\w+"|.+', re.DOTALL)
 
 
 @dataclass(frozen=True)
@@ -76,14 +75,19 @@ class Plan:
             return {name: self._text({}, self.answer)}
         lark = Lark(self.alphabet)
         markers = [space * (to == "reasoning") + marker for marker, to in exits.items()]
-        choices = [" ".join(map(lark.literal, _LEXEMES.findall(marker))) for marker in markers]
+        choices = [" ".join(map(lark.literal, self._lexemes(marker))) for marker in markers]
         if self.answer is None or self.call_required:
             grammar = Grammar(lark.source(either(*choices)), "tools", shared=True)
         else:  # written out here, since the user's grammar has had its own limit
             nested = f"{lark.source(either(*choices, 'answer'))}\nanswer: %lark {{\n"
             grammar = replace(self.answer, lark=f"{nested}{self.answer.lark}\n}}")
         text = f"text after {name}"
-        return {name: Stage("text", exits, grammar, otherwise=text), text: self._text({}, grammar)}
+        choice = Stage("text", exits, grammar, otherwise=text, beside_json=grammar.is_json)
+        return {name: choice, text: self._text({}, grammar)}
+
+    def _lexemes(self, marker: str) -> list[str]:
+        """The lexer never goes back, so a marker that starts as JSON does is cut as JSON is."""
+        return _JSON_LEXEMES.findall(marker) if self.answer and self.answer.is_json else [marker]
 
     def _start_stages(self, thinking: Thinking) -> dict[str, Stage]:
         opens = {self.alphabet.spell(thinking.open): "reasoning"}

@@ -29,6 +29,8 @@ class Stage:
     # If set, a marker counts only as the first thing but white space, and all else goes there.
     otherwise: str | None = None
     trims: bool = False  # what goes there loses that white space
+    # A JSON grammar lets white space follow "{", even where that is a marker's. It does not count.
+    beside_json: bool = False
     # Tokens that cannot be drawn after each ending of the text. The first that fits applies.
     bans: Mapping[str, frozenset[int]] = field(default_factory=dict)
     budget: int | None = None  # tokens, after which the reply moves on to `spent`
@@ -126,6 +128,8 @@ class Place(NamedTuple):
 
 def _at_start(stage: Stage, text: str, last: bool) -> tuple[str | None, str]:
     rest = text.lstrip(SPACE)
+    if stage.beside_json and rest.startswith("{"):
+        rest = "{" + rest[1:].lstrip(SPACE)
     for marker, target in stage.exits.items():
         if rest.startswith(marker):
             return target, rest[len(marker) :]
