@@ -14,6 +14,7 @@ from ..sampler.grammar.matcher import Grammars
 from ..sampler.params import Sampling, SamplingParams
 from ..sampler.vocabulary import Vocabulary
 from .request import Request, SelectChoices
+from .routed import Routers
 from .schedule.sequence import common_length
 from .text.encoder import TooManyTokensError
 from .text.messages import Chat, TextOrChat
@@ -57,6 +58,7 @@ class Intake:
     max_model_len: int
     max_num_seqs: int
     grammars: Grammars | None
+    routers: Routers | None = None  # a dense model has none
 
     def request(self, prompt: Prompt, sampling: Sampling, stream: bool = False) -> Request:
         if sampling.thinking_token_budget is not None:
@@ -196,7 +198,24 @@ class Intake:
         if sampling.min_tokens > max_tokens:
             problem = f"is {sampling.min_tokens}, which is more than max_tokens ({max_tokens})"
             raise RequestError("min_tokens", problem)
-        return Request(next(_ids), tokens, sampling, max_tokens, stream)
+        routers = self._routers(sampling, len(tokens))
+        return Request(next(_ids), tokens, sampling, max_tokens, stream, routers=routers)
+
+    def _routers(self, sampling: Sampling, prompt_length: int) -> Routers | None:
+        """The model's, if the request asks what they choose."""
+        start = sampling.routed_experts_prompt_start
+        if not sampling.return_routed_experts:
+            if start:
+                problem = "applies only with return_routed_experts: true"
+                raise RequestError("routed_experts_prompt_start", problem)
+            return None
+        if self.routers is None:
+            problem = "needs a mixture of experts, and this model is dense"
+            raise RequestError("return_routed_experts", problem)
+        if start > prompt_length:
+            problem = f"is {start}, but the prompt has {prompt_length} tokens"
+            raise RequestError("routed_experts_prompt_start", problem)
+        return self.routers
 
     def _tokens(self, param: str, prompt: Prompt, sampling: Sampling) -> list[int]:
         """Token ids are taken as they are: nothing is added to them."""

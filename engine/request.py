@@ -1,10 +1,15 @@
 """What goes into the engine and what comes out. All of it can cross a process boundary."""
 
+import io
 from dataclasses import dataclass, field, replace
-from typing import Literal, Self
+from typing import Any, Literal, Self
+
+import numpy as np
+from numpy.typing import NDArray
 
 from ..sampler.params import Sampling
 from .grammar.stages import Stages
+from .routed import Routers
 
 FinishReason = Literal["stop", "length", "tool_calls"]
 Method = Literal[
@@ -37,6 +42,7 @@ class Request:
     claims: list[list[int]] | None = None  # what each candidate is said to draw; see `Replay`
     stages: Stages | None = None  # these take the place of `sampling.grammar`
     call: int | None = None  # requests with the same one queue together; calls take turns
+    routers: Routers | None = None  # the model's, if the request asks what they chose
 
     @property
     def sequences(self) -> int:
@@ -67,6 +73,14 @@ class Completion:
     # A chat's parser splits these from the text. The engine leaves them empty.
     reasoning: str | None = None
     tool_calls: list[ToolCall] = field(default_factory=list)
+    # Given with the finish reason. Unlike an array, its file lets completions be compared.
+    routed_experts_npy: bytes | None = field(default=None, repr=False)
+
+    @property
+    def routed_experts(self) -> NDArray[Any] | None:
+        """[positions, expert layers, chosen], best first, for all but the reply's last token."""
+        file = self.routed_experts_npy
+        return None if file is None else np.load(io.BytesIO(file))
 
     def after(self, text: str) -> Self:
         """The same, with `text` before its own."""

@@ -75,6 +75,8 @@ class Sampling:
     early_stopping: EarlyStopping
     grammar: Grammar | None
     thinking_token_budget: int | None = None
+    return_routed_experts: bool = False
+    routed_experts_prompt_start: int = 0
     end_token_ids: tuple[int, ...] = ()  # count as EOS for this prompt, as a chat's turn end does
 
     @property
@@ -145,6 +147,8 @@ class SamplingParams(Options):
     logprobs: PerPrompt[Annotated[int, Field(ge=0, le=MAX_LOGPROBS)]] | None = None
     logprobs_mode: PerPrompt[LogprobsMode] = "raw"
     echo: PerPrompt[bool] = False
+    return_routed_experts: PerPrompt[bool] = False
+    routed_experts_prompt_start: PerPrompt[Count] = 0
 
     add_special_tokens: PerPrompt[bool] | None = None
     truncate_prompt_tokens: PerPrompt[Annotated[int, Field(ge=-1)]] | None = None

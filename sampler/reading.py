@@ -27,3 +27,4 @@ class Reading(NamedTuple):
     logprob: float
     raw_logprob: float
     top: dict[int, float] | None  # likeliest first
+    experts: bytes | None = None  # the position's own, [layers, chosen], if the slot asked for them

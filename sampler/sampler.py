@@ -124,6 +124,10 @@ class Sampler:
         host = self._host
         return not (masks or (host.staged | host.marked | host.biased)[slots].any())
 
+    def slots(self, count: int) -> Tensor:
+        """Of the loaded rows, and NO_SLOT for any further ones."""
+        return self._rows[0, :count]
+
     def run(self, logits: Tensor, plain: bool) -> None:
         """Read the loaded rows. Any further rows of `logits` are padding."""
         count = len(logits)

@@ -23,6 +23,7 @@ from ..schedule.padding import Ladder
 from ..schedule.sequence import Sequence, Span, Step
 from . import plans
 from .graphs import Graphs
+from .routing import RoutedExperts
 
 _SLICE = {"cuda": 256, "cpu": 64}  # rows of logits at a time
 
@@ -87,6 +88,9 @@ class Runner:
         self._batch = ops.zeros((self._format.capacity(self._max_tokens),), torch.int32)
         self._hidden = [ops.new_rows(self._max_tokens, width) for width in model.widths]
         self._rows = ops.zeros((self._max_rows,), torch.int32)
+        self._routed = model.routers and RoutedExperts(
+            ops, model.routers, self._max_tokens, self._max_rows
+        )
         self.allocate(blocks=0)
 
     def activate(self) -> None:
@@ -142,6 +146,8 @@ class Runner:
                 self._compute(plan)
             case plans.AdmitSlot():
                 self.sampler.admit(plan.slot, plan.sampling, plan.tokens, plan.prompt_length)
+                if self._routed:
+                    self._routed.admit(plan.slot, plan.sampling.return_routed_experts)
             case _:
                 assert_never(plan)
         return []
@@ -174,7 +180,10 @@ class Runner:
             self._upload(part.astype(np.int32), self._rows)
             plain = self.sampler.load(slots[part], positions[part], settled[part], own)
             self.graphs.run(*self._head_call(self._pad(len(part)), plain))
-            slices.append(self.sampler.fetch(slots[part]))
+            fetched = self.sampler.fetch(slots[part])
+            if self._routed:
+                fetched = self._routed.fetch(fetched, slots[part], self._rows)
+            slices.append(fetched)
         return slices
 
     def _trunk_call(self, size: int, has_whole: bool) -> tuple[Hashable, Callable[[], None]]:
@@ -186,13 +195,20 @@ class Runner:
     def _trunk(self, size: int, has_whole: bool) -> None:
         batch = self._format.view(self._batch, size, has_whole)
         tokens = self._ops.exchange_tokens(self.sampler.history, batch)
-        results = self.model.trunk(tokens, batch, self._caches)
+        routed: list[torch.Tensor] = []
+        results = self.model.trunk(tokens, batch, self._caches, routed)
+        if self._routed:
+            self._routed.trunk.keep(routed)
         for hidden, result in zip(self._hidden, results, strict=True):
             hidden[:size].copy_(result)
 
     def _head(self, size: int, plain: bool) -> None:
         taken = [self._ops.take_rows(hidden, self._rows[:size]) for hidden in self._hidden]
-        self.sampler.run(self.model.logits(taken), plain)
+        routed: list[torch.Tensor] = []
+        logits = self.model.logits(taken, routed, self.sampler.slots(size))
+        self.sampler.run(logits, plain)
+        if self._routed:
+            self._routed.head.keep(routed)
 
     def _pad(self, rows: int) -> int:
         return self._ladder.pad(rows) if self._ladder else rows

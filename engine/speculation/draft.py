@@ -34,7 +34,9 @@ class DraftModel:
     def add(self, sequence: Sequence, sampling: Sampling) -> None:
         shadow = Sequence(list(sequence.tokens), 0, 0, sequence.salt, paused=True)
         self._shadows[sequence] = shadow
-        self._settings[shadow] = replace(sampling, logprobs=None, best_of=None)
+        self._settings[shadow] = replace(
+            sampling, logprobs=None, best_of=None, return_routed_experts=False
+        )
 
     def remove(self, sequence: Sequence) -> None:
         shadow = self._shadows.pop(sequence)
@@ -78,6 +80,11 @@ class DraftModel:
 
 
 def _step_bytes(model: Model) -> float:
-    """A measure of the time that a small step takes."""
-    weights = sum(matrix.data.nbytes for matrix in [*model.matrices, model.head])
+    """A measure of the time that a small step takes, which reads only the chosen experts."""
+    chosen = model.routers.chosen if model.routers else 1
+    weights = sum(
+        part.data.nbytes * (chosen / part.experts if part.experts else 1)
+        for matrix in [*model.matrices, model.head]
+        for part in matrix.parts or [matrix]
+    )
     return weights + model.depth * _LAYER_BYTES[model.ops.device.type]

@@ -134,7 +134,7 @@ def check(resolved: Resolved, model: Model, deterministic: bool) -> Checked:
         rungs = Ladder(capacity.tokens, tensor_cores=model.ops.dtype != torch.float32)
         uses = matrix_uses(model, rungs)
         with progress("Checking kernels", len(uses), resolved.place.rank == 0) as done:
-            model.ops.choose_kernels(uses, done)
+            model.ops.choose_kernels(uses, done, model.routers.chosen if model.routers else 1)
         ladder = rungs if config.deterministic or graphs else None
     sizes = ladder.sizes if ladder else None
     model.check(capacity.length, sizes, deterministic)

@@ -75,7 +75,8 @@ def _intake(resolved: Resolved) -> Intake:
     vocabulary = resolved.vocabulary
     limits = resolved.capacity.length, resolved.capacity.sequences
     grammars = _grammars(tokenizer, vocabulary)
-    return Intake(tokenizer, resolved.template, vocabulary, *limits, grammars)
+    routers = resolved.served.stored.spec.routers
+    return Intake(tokenizer, resolved.template, vocabulary, *limits, grammars, routers)
 
 
 def _assemble_with_ranks(resolved: Resolved, on_rank_lost: GiveUp | None) -> Assembled:

@@ -17,7 +17,7 @@ from ..grammar.guide import Ban, Guide
 from ..request import Request, Update, Usage
 from ..schedule.sequence import Sequence
 from .choice import Choice
-from .score import PromptScores, Scores, scoring
+from .score import PromptReadings, Scores, scoring
 from .task import Task, Toolkit, failure_of
 
 
@@ -27,6 +27,7 @@ class Beam:
     choice: Choice
     total: float = 0.0  # of its logprobs
     top: dict[int, float] | None = None  # this round's reading
+    experts: bytes | None = None  # likewise
 
 
 class BeamSearch(Task):
@@ -45,12 +46,11 @@ class BeamSearch(Task):
         root.run_ahead(False)
         self._live = {root: Beam(root, choice)}  # best first
         self._finished: list[tuple[float, Choice]] = []  # best first, with their scores
-        self._echo = PromptScores(request)
+        self._prompt = PromptReadings(request)
         self._scores = Scores()
         self._rescored: dict[Sequence, Choice] = {}
-        self.sequences = [root]
-        if self._echo.missing:  # first, so that the search finds the prompt in the cache
-            self.sequences.insert(0, scoring(list(request.prompt), 1, salt))
+        # The prompt is read first, so that the search finds it in the cache.
+        self.sequences = [*self._prompt.sequences(salt), root]
 
     def sampling(self, sequence: Sequence) -> Sampling:
         return self._settings if sequence in self._live else self.request.sampling
@@ -65,6 +65,7 @@ class BeamSearch(Task):
             if reading.token < 0:
                 raise failure_of(reading, beam.choice.course)
             beam.top = reading.top
+            beam.experts = reading.experts
             sequence.pause()
             if all(beam.top is not None for beam in self._live.values()):
                 return self._next_round()
@@ -72,22 +73,22 @@ class BeamSearch(Task):
             if self._scores.take(sequence, readings):
                 sequence.finish()
         else:
-            self._echo.take(readings)
-            if not self._echo.missing:
+            self._prompt.take(readings)
+            if not self._prompt.missing:
                 sequence.finish()
         return [sequence]
 
     def update(self) -> Update | None:
-        if self._live or self._echo.missing or not self._scores.complete:
+        if self._live or self._prompt.missing or not self._scores.complete:
             return None
         for sequence, choice in self._rescored.items():
             readings = self._scores.readings[sequence]
             choice.logprobs = [reading.logprob for reading in readings]
             choice.tops = [reading.top for reading in readings]
-        outputs = [choice.report(index) for index, choice in enumerate(self._results())]
+        outputs = [self._prompt.report(choice, i) for i, choice in enumerate(self._results())]
         drawn = sum(len(output.token_ids) for output in outputs)
         usage = Usage(len(self.request.prompt), drawn, self.cached_tokens)
-        return Update(self.request.id, outputs, self._echo.report(), usage)
+        return Update(self.request.id, outputs, self._prompt.scores(), usage)
 
     def _next_round(self) -> list[Sequence]:
         parents = list(self._live)
@@ -125,7 +126,7 @@ class BeamSearch(Task):
             parent = beams[index]
             choice = beams[index].choice.fork()
             top = dict(list((parent.top or {}).items())[:shown])
-            choice.append(Reading(token, logprob, logprob, top))
+            choice.append(Reading(token, logprob, logprob, top, parent.experts))
             if choice.finish_reason is None:
                 if choice.course is not None:
                     choice.course.next_span(last_use=False)

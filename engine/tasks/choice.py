@@ -27,6 +27,7 @@ class Choice:
         self.logprobs: list[float] = []
         self.raw_logprobs: list[float] = []
         self.tops: list[dict[int, float] | None] = []
+        self.experts: list[bytes] = []  # if asked for: of the position before each token
         self.finish_reason: FinishReason | None = None if request.max_tokens else "length"
         self._sampling = sampling = request.sampling
         self._max_tokens = request.max_tokens
@@ -45,12 +46,14 @@ class Choice:
         return twin
 
     def append(self, reading: Reading) -> None:
-        token, logprob, raw_logprob, top = reading
+        token, logprob, raw_logprob, top, experts = reading
         sampling = self._sampling
         self.tokens.append(token)
         self.logprobs.append(logprob)
         self.raw_logprobs.append(raw_logprob)
         self.tops.append(top)
+        if experts is not None:
+            self.experts.append(experts)
         self._offsets.append(self._stream.length)
         course = self.course
         stopped = False

@@ -11,7 +11,7 @@ from ..grammar.guide import Ban, Guide
 from ..request import Completion, Request, Update, Usage
 from ..schedule.sequence import Sequence
 from .choice import Choice
-from .score import PromptScores
+from .score import PromptReadings
 from .task import Task, Toolkit, failure_of
 
 
@@ -21,12 +21,12 @@ class Generate(Task):
     def __init__(self, request: Request, salt: bytes, kit: Toolkit) -> None:
         self.request = request
         self._speculator = kit.speculator
-        self._scores = PromptScores(request)
+        self._prompt = PromptReadings(request)
         sampling = request.sampling
         last = len(request.prompt) - 1
         self._choices: dict[Sequence, Choice] = {}
         for index in range(sampling.candidates):
-            first_read = last if index else last - self._scores.missing  # one scores the prompt
+            first_read = last if index else last - self._prompt.missing  # one reads the prompt
             sequence = Sequence(list(request.prompt), first_read, last + request.max_tokens, salt)
             self._choices[sequence] = kit.choice(request, choice_seed(sampling.seed, index))
         self.sequences = list(self._choices)
@@ -43,8 +43,8 @@ class Generate(Task):
         return None if course is None else course.rule
 
     def advance(self, sequence: Sequence, readings: list[Reading]) -> Iterable[Sequence]:
-        if self._scores.missing and sequence is self.sequences[0]:
-            readings = self._scores.take(readings)
+        if self._prompt.missing and sequence is self.sequences[0]:
+            readings = self._prompt.take(readings)
         if not readings:
             return ()
         choice = self._choices[sequence]
@@ -77,14 +77,14 @@ class Generate(Task):
         request = self.request
         if self._unfinished and (not request.stream or request.sampling.ranked):
             return None
-        if self._scores.missing or not (outputs := self._outputs()):
+        if self._prompt.missing or not (outputs := self._outputs()):
             return None
         if self._unfinished:
-            return Update(request.id, outputs, self._scores.report())
+            return Update(request.id, outputs, self._prompt.scores())
         drawn = [choice.tokens for choice in self._choices.values()]
         usage = Usage(len(request.prompt), sum(map(len, drawn)), self.cached_tokens)
         candidates = drawn if request.sampling.ranked else None
-        return Update(request.id, outputs, self._scores.report(), usage, candidates=candidates)
+        return Update(request.id, outputs, self._prompt.scores(), usage, candidates=candidates)
 
     def _finish(self, sequence: Sequence) -> list[Sequence]:
         sequence.finish()
@@ -95,7 +95,8 @@ class Generate(Task):
         choices = list(self._choices.values())
         if self.request.sampling.ranked:  # a stable sort, so the lower index wins a tie
             choices = sorted(choices, key=_mean_logprob, reverse=True)[: self.request.sampling.n]
-        return [choice.report(index) for index, choice in enumerate(choices) if choice.has_news]
+        report = self._prompt.report
+        return [report(choice, index) for index, choice in enumerate(choices) if choice.has_news]
 
 
 def _mean_logprob(choice: Choice) -> float:

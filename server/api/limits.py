@@ -10,6 +10,7 @@ MAX_PROMPTS = 2048
 MAX_CANDIDATES = 4096  # prompts times `best_of` or `n`
 MAX_REPLY_TOKENS = 2**25  # over all choices, with the prompts that they echo
 MAX_REPLY_TOP_LOGPROBS = 2**23
+MAX_REPLY_EXPERT_BYTES = 2**27  # in base64, they still fit a line that `verify` reads
 
 
 def check_reply(requests: list[Request]) -> None:
@@ -20,6 +21,10 @@ def check_reply(requests: list[Request]) -> None:
     tops = sum(n * (each.sampling.logprobs or 0) for n, each in zip(tokens, requests, strict=True))
     if tops > MAX_REPLY_TOP_LOGPROBS:
         raise _too_large("logprobs", f"{tops} top logprobs", MAX_REPLY_TOP_LOGPROBS)
+    if (experts := sum(map(_most_expert_bytes, requests))) > MAX_REPLY_EXPERT_BYTES:
+        raise _too_large(
+            "return_routed_experts", f"{experts} bytes of experts", MAX_REPLY_EXPERT_BYTES
+        )
 
 
 def shortened(requests: list[Request]) -> int | None:
@@ -30,6 +35,9 @@ def shortened(requests: list[Request]) -> int | None:
     tops = request.sampling.logprobs
     tokens = MAX_REPLY_TOP_LOGPROBS // tops if tops else MAX_REPLY_TOKENS
     most = tokens // request.sampling.candidates
+    if routers := request.routers:
+        row = routers.position_bytes * request.sampling.candidates
+        most = max(1, min(most, MAX_REPLY_EXPERT_BYTES // row - _routed_prompt(request)))
     return most if most < request.max_tokens else None
 
 
@@ -37,6 +45,18 @@ def _most_tokens(request: Request) -> int:
     sampling = request.sampling
     echoed = len(request.prompt) * sampling.n if sampling.echo else 0
     return echoed + request.max_tokens * sampling.candidates
+
+
+def _routed_prompt(request: Request) -> int:
+    """The prompt's rows of experts, less one, since the reply's last token has none."""
+    return len(request.prompt) - request.sampling.routed_experts_prompt_start - 1
+
+
+def _most_expert_bytes(request: Request) -> int:
+    if (routers := request.routers) is None:
+        return 0
+    rows = max(0, _routed_prompt(request) + request.max_tokens) * request.sampling.candidates
+    return rows * routers.position_bytes
 
 
 def _too_large(param: str, size: str, limit: int) -> RequestError:

@@ -1,6 +1,7 @@
 """Replies that are a list of choices, as those of completions and chat are: whole, or in chunks."""
 
 from abc import ABC, abstractmethod
+from base64 import b64encode
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
@@ -23,11 +24,18 @@ _DONE = Event(b"[DONE]")
 class Part:
     """A whole choice or, in a stream, what one has gained."""
 
-    base: Choice  # the fields that both routes have
+    brief: Choice
     output: Completion
     prompt: int  # its prompt's place in the request
     scores: PromptLogprobs | None
     first: bool  # of its choice
+
+    @property
+    def base(self) -> Choice:
+        """The fields that both routes have. Experts are long, so they are encoded only now."""
+        if (file := self.output.routed_experts_npy) is None:
+            return self.brief
+        return {**self.brief, "routed_experts": b64encode(file).decode()}
 
 
 class ChoicesExchange(ABC):
@@ -70,7 +78,8 @@ class ChoicesExchange(ABC):
 
     def _weight(self, part: Part) -> int:
         request = self.requests[part.prompt]
-        shows_prompt = request.sampling.echo or self.returns_ids
+        sampling = request.sampling
+        shows_prompt = sampling.echo or sampling.return_routed_experts or self.returns_ids
         tokens = len(part.output.token_ids) + len(request.prompt) * shows_prompt
         return max(tokens, 1) * row_weight(request)
 
@@ -81,7 +90,7 @@ def row_weight(request: Request) -> int:
 
 
 def _index(part: Part) -> int:
-    return part.base["index"]
+    return part.brief["index"]
 
 
 class _Tally:
@@ -107,12 +116,12 @@ class _Tally:
             index = place * exchange.body.n + output.index
             first = index not in self._begun
             self._begun.add(index)
-            base = Choice(index=index, finish_reason=output.finish_reason, seed=output.seed)
+            brief = Choice(index=index, finish_reason=output.finish_reason, seed=output.seed)
             if exchange.returns_ids:
-                base["token_ids"] = output.token_ids
+                brief["token_ids"] = output.token_ids
                 if first:
-                    base["prompt_token_ids"] = exchange.requests[place].prompt
-            yield Part(base, output, place, self._scores.get(place), first)
+                    brief["prompt_token_ids"] = exchange.requests[place].prompt
+            yield Part(brief, output, place, self._scores.get(place), first)
 
     def usage(self) -> UsageShape:
         return usage_shape(Usage(self._prompt_tokens, self.tokens, self._cached_tokens))

@@ -48,6 +48,7 @@ class Choice(TypedDict):
     seed: int | None
     token_ids: NotRequired[list[int]]
     prompt_token_ids: NotRequired[list[int]]
+    routed_experts: NotRequired[str]  # a NumPy file in base64, as from vLLM
 
 
 class Envelope(TypedDict):
