@@ -18,7 +18,7 @@ from torch import Tensor
 from ...kernels.ops import StartupError, cache_folder
 from .files import refuse_pointer
 
-_OPENINGS = 256  # of one file, at most, to hash it
+_OPENINGS = 64  # of one file, at most, to hash it
 
 
 def names_in(file: Path) -> list[str]:

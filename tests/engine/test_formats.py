@@ -166,6 +166,7 @@ def compressed(weights, **more):
         (compressed({"num_bits": 3}), "num_bits 3"),
         (compressed({"num_bits": 4, "type": "float", "group_size": 8}), "group_size 8"),
         (compressed({"type": "float", "symmetric": False}), "floats with zero points"),
+        (compressed({"strategy": "group"}), "by group with no size"),
         (compressed({}, format="marlin-24"), "format 'marlin-24'"),
         (compressed({}, format="dense"), "saved uncompressed"),
         (compressed({}, sparsity_config={"format": "sparse-bitmask"}), "'sparse-bitmask'"),
@@ -236,6 +237,11 @@ def test_codes_that_were_cast_to_a_plain_type_are_not_taken_for_weights(tmp_path
     stored = tensors("fp8-block")
     stored[f"{DOWN}.weight"] = stored[f"{DOWN}.weight"].bfloat16()
     assert f"{DOWN}.weight is torch.bfloat16" in refusal(write_case(tmp_path, "fp8-block", stored))
+
+
+def test_a_quantised_head_is_its_own_though_the_config_ties_it(tmp_path):
+    names = "lm_head.weight", "model.embed_tokens.weight"
+    assert opened(write_case(tmp_path, "ct-mixed")).is_own(*names)
 
 
 def form(weight):

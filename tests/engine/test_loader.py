@@ -267,3 +267,22 @@ def test_the_fingerprint_follows_what_is_done_and_not_how_it_is_spelt(tmp_path):
 
     assert parts() == parts(desc_act=True, sym=True, damp_percent=0.1)
     assert parts() != parts(checkpoint_format="gptq")
+
+
+@pytest.mark.parametrize(
+    ("family", "case", "coded"),
+    [
+        ("gpt_oss", "fused-mxfp4", [False, False, False, True, True]),
+        ("qwen3_moe", "ct-int4", [True, True, False, True, True]),
+    ],
+)
+def test_dummy_experts_are_quantised_and_their_router_is_not(
+    tiny_of, tmp_path, family, case, coded
+):
+    config = json.loads((tiny_of(family) / "config.json").read_text())
+    config["quantization_config"] = about(case)["quantization_config"]
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    spec = StoredModel.open(str(tmp_path), None).spec
+    layer = spec.load_layer(loader_of(tmp_path, "cpu", dummy=True), 1)
+    matrices = [*layer.mixer.matrices, *layer.feed_forward.matrices]
+    assert [matrix.quantised is not None for matrix in matrices] == coded

@@ -167,6 +167,8 @@ def _format(group: _Group, weights: _Weights, usual: str) -> Format:
     shuffled = weights.actorder in ("group", "dynamic", True)
     if stored == "dense":
         raise unsupported(f"{_METHOD} weights that were saved uncompressed (format 'dense')")
+    if weights.strategy in ("group", "tensor_group", "block") and size is None:
+        raise unsupported(f"{_METHOD} weights by {weights.strategy} with no size for one")
     if weights.type == "int":
         is_packed = stored not in ("int-quantized", "naive-quantized")
         return Format(
