@@ -10,18 +10,19 @@ from functools import partial
 from pathlib import Path
 from typing import Annotated, Any
 
+import numpy as np
 import torch
 import typer
 
 from isotoken import LLM, SamplingParams
 
 from . import peer
-from .floor import SEQUENCES, floor_seconds
+from .floor import SEQUENCES, experts_by_chance, floor_seconds
 from .memory import GpuPeak, with_gpu_peak
 from .shapes import SHAPES
 from .table import Row, Rows, save, show
 from .traffic import Request, fresh, sized
-from .workloads import GREEDY, REPEATS, WORKLOADS, requests
+from .workloads import GREEDY, PLAIN, REPEATS, WORKLOADS, requests
 
 UTILIZATION = 0.9
 _ECHO_TOKENS = 16384
@@ -99,6 +100,18 @@ def measure_echo(llm: LLM) -> Row:
     batch = sized([(_ECHO_TOKENS, 1)], GREEDY | {"echo": True, "logprobs": _ECHO_LOGPROBS})
     elapsed, peak = with_gpu_peak(partial(timed, llm, batch))
     return {"seconds": elapsed, **_memory(peak)}
+
+
+def experts_touched(llm: LLM, model: str, rows: int = 32, steps: int = 16) -> str:
+    """Random weights could send every token to the same few experts, which would flatter us."""
+    prompts, fields = zip(*sized([(128, steps + 1)] * rows, PLAIN), strict=True)
+    params = [SamplingParams(**each, return_routed_experts=True) for each in fields]
+    results = llm.generate(prompts, params)
+    chosen = np.stack([np.asarray(result.outputs[0].routed_experts)[-steps:] for result in results])
+    by_step_and_layer = chosen.transpose(1, 2, 0, 3).reshape(-1, rows * chosen.shape[-1])
+    touched = statistics.mean(len(set(each)) for each in by_step_and_layer.tolist())
+    chance = experts_by_chance(SHAPES[model], rows)
+    return f"{rows} tokens touch {touched:.0f} experts of a layer; by chance {chance:.0f}"
 
 
 def add_nondeterministic(rows: Rows, model: str, runs: int = 3, **options: Any) -> None:
@@ -181,6 +194,8 @@ def main(
             print(f"started in {time.perf_counter() - began:.1f} s", flush=True)
             warm_up(llm)
             rows |= measure(llm, model, workload or WORKLOADS, runs)
+            if "num_experts" in SHAPES[model]:
+                print(experts_touched(llm, model), flush=True)
             if echo:
                 rows["echo"] = measure_echo(llm)
         if both_modes:

@@ -1,6 +1,7 @@
 """How much faster a long reply is verified than it was generated, each alone on the engine.
 
 With no --shape, this runs SmolLM2 on the CPU. With one, it runs random weights on any device.
+`benchmarks.replay` times a CPU that follows a GPU's arithmetic.
 """
 
 import statistics

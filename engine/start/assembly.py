@@ -60,6 +60,9 @@ def _assemble(resolved: Resolved, ranks: Ranks | None) -> Assembled:
     ops = open_backend(resolved, resolved.served, shard, resolved.wanted)
     selftest.run(resolved.device, resolved.threads, ops.arithmetic, resolved.served.dtype)
     served = load(resolved, resolved.served, ops, shard)
+    selftest.run(
+        resolved.device, resolved.threads, ops.arithmetic, resolved.served.dtype, served.matrices
+    )
     draft = _load_draft(resolved, resolved.draft) if resolved.draft else None
     provenance = identify(resolved, served, parts, group)
     checked = [check(resolved, served, resolved.config.deterministic)]

@@ -4,7 +4,8 @@ A driver, a compiler or a library that flushes subnormals could change a bit wit
 """
 
 import hashlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from functools import partial
 from itertools import chain
 from typing import cast
@@ -22,8 +23,12 @@ from ...kernels.ops import (
     Epilogue,
     HeadNorms,
     Heads,
+    Matrix,
     Norm,
     Ops,
+    Quantised,
+    Router,
+    Scheme,
     Spans,
     Wanted,
 )
@@ -31,52 +36,7 @@ from ...sampler.params import SamplingParams
 from ...sampler.sampler import Sampler, Vocabulary
 from ..checkpoint.dummy import DummyWeights
 from ..model.layers.rope import Rope
-
-# Changing any of these changes replies, so it must raise the numerics version.
-KNOWN = {
-    "norm": "5b4c0c203343",
-    "product": "1ba1e734ab94",
-    "subnormals": "0c117a70d988",
-    "silu": "baa5bcbcfda8",
-    "gelu": "630d1404c2fc",
-    "gelu_tanh": "83837f8a4ed4",
-    "soft cap": "898da45788ed",
-    "attention": "35e649d4c0ae",
-    "sampler": "75b42f7169a9",
-}
-
-KNOWN_OF_TENSOR_CORES = {
-    ("hopper", torch.bfloat16): {
-        "norm": "a18d10331891",
-        "product": "963e6d2384c3",
-        "subnormals": "43344c3a2688",
-        "silu": "e73bdd85ed11",
-        "gelu": "97920d4b18ca",
-        "gelu_tanh": "85a4022c5a6d",
-        "soft cap": "e10a8e507d5e",
-        "attention": "3c5d9de3ddb3",
-        "sampler": "38e8982a12be",
-        "sums": "b2266dc806a0",
-        "every silu": "10e5197494b7",
-        "every gelu": "efdb351d6228",
-        "every gelu_tanh": "4207ee94d2db",
-    },
-    ("hopper", torch.float16): {
-        "norm": "51ada2fa0c92",
-        "product": "6c5e41602d9a",
-        "subnormals": "e26cb524f71c",
-        "silu": "8375fb1bd14b",
-        "gelu": "be0ab12a80ff",
-        "gelu_tanh": "df9d9155b3e3",
-        "soft cap": "ccde2526f010",
-        "attention": "c18dbc8d6026",
-        "sampler": "a0e6597f91be",
-        "sums": "cf4daabf8155",
-        "every silu": "9ae253dd129b",
-        "every gelu": "4465c6939282",
-        "every gelu_tanh": "3e06a97c1119",
-    },
-}
+from .known_answers import KNOWN
 
 _HEADS = Heads(query=4, kv=2, width=24, cap=3.0)
 _ROWS = kernels.BLOCK * 9  # two segments
@@ -86,17 +46,22 @@ _WIDTH = 192  # that of all the heads
 def run(
     device: torch.device,
     threads: int | None,
-    arithmetic: Arithmetic = PORTABLE,
-    dtype: torch.dtype = torch.bfloat16,
+    arithmetic: Arithmetic,
+    dtype: torch.dtype,
+    matrices: Sequence[Matrix] | None = None,
 ) -> None:
-    """`dtype` is the weights'. An arithmetic that is tied to libraries has no answers to meet."""
-    if arithmetic.name == "portable":
-        dtype = torch.bfloat16  # its answers are the same for any
-        known = KNOWN
-    elif not (known := KNOWN_OF_TENSOR_CORES.get((arithmetic.name, dtype), {})):
+    """Test what every model uses or, given a loaded model's `matrices`, what they add to that.
+
+    `dtype` is the weights'. An arithmetic that is tied to libraries has no answers to meet.
+    """
+    if arithmetic == PORTABLE:
+        dtype = torch.bfloat16  # its activations are the same for any
+    if not (known := KNOWN.get((arithmetic.name, dtype))):
+        return
+    if matrices is not None and not any(m.experts or m.quantised or m.parts for m in matrices):
         return
     ops = kernels.open_ops(device, dtype, _HEADS, cast(Wanted, arithmetic.name), threads)
-    for name, digest in answers(ops, dtype):
+    for name, digest in answers(ops, dtype, general=matrices is not None):
         if digest != known[name]:
             raise kernels.StartupError(
                 f"this machine fails the {arithmetic.name} arithmetic's self-test ({name}), so its "
@@ -105,9 +70,9 @@ def run(
             )
 
 
-def answers(ops: Ops, dtype: torch.dtype) -> Iterator[tuple[str, str]]:
-    results = _results(ops, dtype)
-    if ops.arithmetic != PORTABLE:
+def answers(ops: Ops, dtype: torch.dtype, general: bool) -> Iterator[tuple[str, str]]:
+    results = _results_of_experts_and_codes(ops, dtype) if general else _results(ops, dtype)
+    if ops.arithmetic != PORTABLE and not general:
         results = chain(results, _results_that_rounding_hides(ops, dtype))
     for name, result in results:
         values = result.float().cpu().numpy() + np.float32(0)  # the sign of a zero reaches no reply
@@ -148,6 +113,27 @@ def _results_that_rounding_hides(ops: Ops, dtype: torch.dtype) -> Iterator[tuple
     values = ops.as_rows(values.where(values.isfinite(), 0).to(ops.device))
     for activation in kernels.ACTIVATIONS:
         yield f"every {activation}", ops.activated(values, activation)
+
+
+def _results_of_experts_and_codes(ops: Ops, dtype: torch.dtype) -> Iterator[tuple[str, Tensor]]:
+    noise = partial(_noise, dtype)
+    experts = 12
+    outputs = experts * 32
+    x = ops.as_rows(noise("x", 64, _WIDTH, scale=64).to(ops.device))
+    logits = ops.as_rows(x[:, :experts].contiguous())
+    yield "sigmoid router", ops.route(logits, Router(3, "sigmoid"), None).weights
+    yield (
+        "softmax router",
+        (routing := ops.route(logits, Router(3, normalised=False), None)).weights,
+    )
+    codes = noise("codes", outputs, _WIDTH).view(torch.uint8)[:, ::2] & 0xFE  # none is NaN in FP8
+    scales = noise("scales", outputs, 2, scale=1).abs() / 64
+    scheme = Scheme("e4m3", kernels.STRETCH, dtype, input_scales="group")
+    fp8 = Quantised(scheme, _WIDTH, codes, scales.float())
+    int4 = replace(fp8, scheme=Scheme("int4", 128, dtype), codes=codes[:, ::2], scales=scales * 64)
+    for name, weight in ("FP8 activations", fp8), ("4-bit experts", int4):
+        matrix = ops.pack(weight, None, Epilogue("silu", gated=True, limit=1.0), experts)
+        yield name, ops.combine(ops.linear_by_expert(x, matrix, routing), routing)
 
 
 def _attended(ops: Ops, qkv: Tensor, gain: Tensor) -> Tensor:

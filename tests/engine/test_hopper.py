@@ -43,7 +43,7 @@ CASES = [
     for family in families.OWN
     for dtype in ("bfloat16", "float16")
     if dtype == "bfloat16" or "gemma" not in family
-]
+] + [(family, "bfloat16") for family in families.EXPERTS]
 
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.hopper)])
@@ -65,6 +65,13 @@ def test_each_family_gives_the_known_bits(tmp_path, family, dtype, options):
     with LLM(folder, dtype=dtype, **options, **CAPACITY) as llm:
         found = digest(llm, models.random_tokens(0, 590))
     assert found == DIGESTS[NUMERICS_VERSIONS["hopper"]][family, dtype]
+
+
+def test_fp8_activations_give_the_known_bits(tmp_path, options):
+    folder = models.write_everywhere_alike(tmp_path, "qwen3_moe")
+    with LLM(folder, quantization="fp8", **options, **CAPACITY) as llm:
+        found = digest(llm, models.random_tokens(0, 590))
+    assert found == DIGESTS[NUMERICS_VERSIONS["hopper"]]["qwen3_moe", "fp8"]
 
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
@@ -94,6 +101,6 @@ def test_the_cpu_keeps_the_promise_under_load_and_guesses(tiny_llama):
 
 
 def test_a_machine_that_disagrees_with_a_known_answer_is_refused(tiny_llama, options, monkeypatch):
-    monkeypatch.setitem(selftest.KNOWN_OF_TENSOR_CORES["hopper", torch.bfloat16], "sums", "another")
+    monkeypatch.setitem(selftest.KNOWN["hopper", torch.bfloat16], "sums", "another")
     with pytest.raises(StartupError, match=r"hopper arithmetic's self-test \(sums\)"):
         LLM(tiny_llama, **options, **CAPACITY)

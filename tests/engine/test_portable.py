@@ -79,6 +79,6 @@ def test_a_machine_that_flushes_subnormals_is_refused(tiny_llama):
 
 
 def test_a_machine_that_disagrees_with_a_known_answer_is_refused(tiny_llama, device, monkeypatch):
-    monkeypatch.setitem(selftest.KNOWN, "sampler", "another")
+    monkeypatch.setitem(selftest.KNOWN["portable", torch.bfloat16], "sampler", "another")
     with pytest.raises(StartupError, match=r"self-test \(sampler\)"):
         LLM(tiny_llama, device=device, portable=True)

@@ -9,7 +9,16 @@ import pytest
 
 triton = pytest.importorskip("triton")
 
+OLDEST = "3.6.0"
+OF_OUR_TORCH = "3.7.1"  # which the CUDA build of the Makefile's torch brings
 SUPPORT = Path(__file__).parents[1] / "support"
+
+
+def compiled_for(architecture, version):
+    """With that Triton if .ci/run has put it in build/, and else with the one that is installed."""
+    folders = [SUPPORT.parents[1] / "build" / f"triton-{version}", os.environ.get("PYTHONPATH")]
+    path = os.pathsep.join(map(str, filter(None, folders)))
+    return run("compile_kernels.py", architecture, PYTHONPATH=path).split()
 
 
 def run(script, argument, **environment):
@@ -28,15 +37,18 @@ def test_interpreted_kernels_agree_with_the_cpu(check):
     run("interpret_kernels.py", check, TRITON_INTERPRET="1", CUDA_VISIBLE_DEVICES="")
 
 
-@pytest.mark.parametrize("architecture", ["80", "90"])
-def test_every_kernel_compiles(architecture):
-    compiled = set(run("compile_kernels.py", architecture).split())
+@pytest.mark.parametrize(
+    ("architecture", "version"), [("80", OF_OUR_TORCH), ("90", OLDEST), ("90", "newest")]
+)
+def test_every_kernel_compiles(architecture, version):
+    compiled = set(compiled_for(architecture, version))
     assert {"_product", "_attend", "_merge_parts", "_scan", "cut", "_epilogue"} <= compiled
-    assert ("_attend_whole" in compiled) == (architecture == "90")
+    assert {"_general_product", "_route", "_combine", "_quantise"} <= compiled
+    assert ({"_attend_whole", "packed_product"} <= compiled) == (architecture == "90")
 
 
 @pytest.mark.parametrize("architecture", ["86", "89", "100", "120"])
 def test_each_mode_has_a_tile_that_compiles_and_fits_shared_memory(architecture):
-    compiled = run("compile_kernels.py", architecture).split()
+    compiled = compiled_for(architecture, OF_OUR_TORCH)
     assert compiled.count("_attend") == 6
     assert compiled.count("_product") == 4

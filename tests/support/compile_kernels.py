@@ -9,12 +9,14 @@ import sys
 import torch
 import triton
 from harness import Bench, batch_of, ops_for, sampling
+from quantised_cases import quantised
 from triton.backends.compiler import GPUTarget
 from triton.runtime.jit import JITFunction
 
 from isotoken.kernels.gpu import attention, check, matmul
 from isotoken.kernels.gpu.launch import options
-from isotoken.kernels.ops import AttentionSpec, Epilogue, HeadNorms, Heads, Norm
+from isotoken.kernels.gpu.matmul_general import choice
+from isotoken.kernels.ops import AttentionSpec, Epilogue, HeadNorms, Heads, Norm, Router
 
 # The most for one program, by compute capability.
 SHARED_BYTES = {80: 166912, 86: 101376, 89: 101376, 90: 232448, 100: 232448, 120: 101376}
@@ -67,6 +69,8 @@ def launch_what_every_gpu_needs():
         x = ops.new_rows(16, 256)
         weight = ops.pack(torch.zeros(256, 256, dtype=torch.bfloat16))
         ops.linear(x, weight)
+    launch_general("portable", ["group"])
+    launch_general("deterministic", ["group"])
     for rows in 16, 256:
         tiles = matmul.candidates(weight, ops.dtype, rows)[:-1]
         max(tiles, key=lambda t: t.stages * t.depth * (t.rows + t.columns))(x, weight)
@@ -85,13 +89,27 @@ def launch_layers(mode, heads, epilogue, centred):
     ops.activated(x, epilogue.activation or "gelu")
     qkv = ops.new_rows(16, 10 * heads.width)
     cache = ops.new_cache(1, 2).layer(0)
-    choice = attention.candidates(heads, ops.dtype)[0]
-    ops.tiling = choice.tiling
+    fastest = attention.candidates(heads, ops.dtype)[0]
+    ops.tiling = fastest.tiling
     batch = batch_of(ops, [(0, 16)], [1])
     norms = HeadNorms(gain, gain, 1e-6)
     ops.rope_and_cache(qkv, None if centred else torch.zeros(64, heads.width), norms, cache, batch)
-    choice(qkv, cache, batch, AttentionSpec(0.1))
+    fastest(qkv, cache, batch, AttentionSpec(0.1, sinks=torch.zeros(6) if centred else None))
     return ops, weight, batch
+
+
+def launch_general(mode, forms):
+    """Experts and quantised weights: the reference, and the first of the faster kernels."""
+    ops = ops_for("triton", torch.bfloat16, mode=mode)
+    x = ops.new_rows(16, 300)
+    routing = ops.route(ops.new_rows(16, 6), Router(2, "sigmoid", groups=3, kept_groups=2), None)
+    gate = Epilogue("silu", gated=True, limit=7.0)
+    for form in forms:
+        stack = ops.pack(quantised(form, torch.bfloat16, 64, 6), torch.zeros(384), gate, 6)
+        ops.combine(ops.linear_by_expert(x, stack, routing), routing)
+        if mode != "portable":
+            weight = ops.pack(quantised(form, torch.bfloat16, 64))
+            choice.candidates(weight, x, 1, 16)[0](x, weight)
 
 
 def launch_everything(dtype=torch.bfloat16):
@@ -101,6 +119,7 @@ def launch_everything(dtype=torch.bfloat16):
         "deterministic", Heads(6, 2, 72), Epilogue("silu", True), False
     )
     check._powers_on_grid[(1,)](weight.data, 1024, 1024, **options())
+    launch_general("deterministic", ["int4, zeros, short groups", "mxfp4", "group"])
     ops.copy_block(ops.new_cache(1, 2), 0, 1)
     bench = Bench(ops, 50257)
     ops.embed(weight, ops.exchange_tokens(bench.sampler.history, batch))

@@ -20,8 +20,7 @@ from .weights import unpacked
 Product = Callable[..., Tensor]  # of x, a matrix and, among experts, a routing
 
 _PLAIN = (
-    Tile(16, 64, 128, warps=4, stages=5),
-    Tile(16, 64, 256, warps=4, stages=4),
+    Tile(16, 64, 128, warps=4, stages=3),
     Tile(32, 64, 128, warps=4, stages=4),
     Tile(64, 128, 64, warps=4, stages=4, swap=False),
     Tile(128, 128, 64, warps=4, stages=3, swap=False),

@@ -1,9 +1,4 @@
-"""Faster tiles for one quantised matrix on Hopper, in Gluon, with the arithmetic of `tiles.py`.
-
-One warp loads stretches into a ring. Each warp group takes 64 outputs, with the weights as the left
-factor, so that unpacked values go from its registers straight to the tensor cores. The start-up
-check holds these tiles to the reference's bits.
-"""
+"""The tiles of `kernel_hopper.py`, and their launch. Their sizes were measured on an H100."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -12,324 +7,23 @@ import torch
 import triton
 import triton.experimental.gluon.language as gl
 from torch import Tensor
-from triton.experimental import gluon
-from triton.experimental.gluon.language.nvidia import hopper
-from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 from triton.language.target_info import cuda_capability_geq
 
 from ...tensors import Matrix
-from ..arithmetic import fma
-from ..attention_hopper import tma_load
-from ..epilogue import finished
-from ..formulas import divide
-from ..launch import admit_next, new_rows, options, wait
-from ..matmul import place_of, readable_rows
+from ..launch import new_rows, options
+from ..matmul import readable_rows
 from .inputs import quantised_inputs
-from .weights import STRETCH, arguments, dequantised, floats
-
-OUTPUTS = gl.constexpr(64)  # of a warp group
-VECTOR = gl.constexpr(128)  # scales in one copy, whose target must be aligned to 128 bytes
-
-# Each is (descriptor, its ring of stages), or empty if the product has no such thing.
-Feed = tuple[Any, ...]
+from .kernel_hopper import OUTPUTS, VECTOR, packed_product
+from .weights import STRETCH, arguments
 
 
-@gluon.jit
-def _feed(source: gl.tensor, COUNT: gl.constexpr) -> "Feed":
-    shape: gl.constexpr = [COUNT] + source.block_type.shape  # noqa: RUF005  Gluon has no unpacking
-    return source, gl.allocate_shared_memory(source.dtype, shape, source.layout)
-
-
-@gluon.jit
-def _load_weights(
-    feeds: "tuple[Feed, ...]",
-    full: gl.shared_memory_descriptor,
-    index: gl.tensor,
-    column: gl.tensor,
-    scale_stride: gl.tensor,
-    FORM: gl.constexpr,
-) -> None:
-    xs, ws, x_scales, scales, zeros = feeds
-    RUNS: gl.constexpr = STRETCH // FORM.run
-    stage = index % full.shape[0]
-    done = full.index(stage)
-    SCALES: gl.constexpr = RUNS * (scales[0].block_type.nbytes + (VECTOR if len(zeros) else 0))
-    X_SCALES: gl.constexpr = x_scales[0].block_type.nbytes if len(x_scales) else 0
-    mbarrier.expect(done, xs[0].block_type.nbytes + ws[0].block_type.nbytes + SCALES + X_SCALES)
-    tma_load(ws[0], [column, index * ws[1].shape[2]], done, ws[1].index(stage))
-    for run in gl.static_range(RUNS):
-        at = column
-        if FORM.group:
-            at += (index * STRETCH + run * FORM.run) // FORM.group * scale_stride
-        tma_load(scales[0], [at], done, scales[1].index(stage * RUNS + run))
-        if len(zeros):
-            tma_load(zeros[0], [at], done, zeros[1].index(stage * RUNS + run))
-
-
-@gluon.jit
-def _load(
-    shared: "tuple[Any, ...]",
-    scale_stride: gl.tensor,
-    x_scale_stride: gl.tensor,
-    FORM: gl.constexpr,
-) -> None:
-    feeds, full, free, row, column, count = shared
-    xs = feeds[0]
-    x_scales = feeds[2]
-    STAGES: gl.constexpr = full.shape[0]
-    for index in range(gl.minimum(count, STAGES)):  # no kernel writes a weight, so none is awaited
-        _load_weights(feeds, full, index, column, scale_stride, FORM)
-    wait()
-    for index in range(count):
-        stage = index % STAGES
-        if index >= STAGES:
-            mbarrier.wait(free.index(stage), index // STAGES & 1 ^ 1)
-            _load_weights(feeds, full, index, column, scale_stride, FORM)
-        tma_load(xs[0], [row, index * STRETCH], full.index(stage), xs[1].index(stage))
-        if len(x_scales):
-            at = index * x_scale_stride + row
-            tma_load(x_scales[0], [at], full.index(stage), x_scales[1].index(stage))
-
-
-@gluon.jit
-def _own(feed: "Feed", slot: gl.tensor, HALF: gl.constexpr, LAYOUT: gl.constexpr) -> gl.tensor:
-    """[OUTPUTS, 1] of a vector's bits."""
-    vector = feed[1].index(slot).slice(HALF * OUTPUTS, OUTPUTS)
-    return vector.load(gl.SliceLayout(1, LAYOUT)).to(gl.int32)[:, None]
-
-
-@gluon.jit
-def _side_by_side(left: gl.tensor, right: gl.tensor) -> gl.tensor:
-    """Each value stays in its register."""
-    both = gl.join(left, right).permute(0, 2, 1).reshape(OUTPUTS, 2 * left.shape[1])
-    return gl.convert_layout(both, left.type.layout, assert_trivial=True)
-
-
-@gluon.jit
-def _scale_and_zero(
-    feeds: "tuple[Feed, ...]",
-    slot: gl.tensor,
-    factor: gl.tensor,
-    HALF: gl.constexpr,
-    LAYOUT: gl.constexpr,
-    FORM: gl.constexpr,
-) -> tuple[gl.tensor, gl.tensor]:
-    scale = floats(_own(feeds[3], slot, HALF, LAYOUT), gl.constexpr(FORM.scales))
-    if factor is not None:
-        scale = divide(scale, factor) if FORM.divided else scale * factor
-    if len(feeds[4]):
-        zero = _own(feeds[4], slot, HALF, LAYOUT)
-    else:
-        zero = gl.full([OUTPUTS, 1], FORM.usual_zero, gl.int32, LAYOUT)
-    return scale, zero
-
-
-@gluon.jit
-def _piece(
-    words: gl.tensor,
-    feeds: "tuple[Feed, ...]",
-    stage: gl.tensor,
-    factor: gl.tensor,
-    HALF: gl.constexpr,
-    FIELD: gl.constexpr,
-    FORM: gl.constexpr,
-) -> gl.tensor:
-    LAYOUT: gl.constexpr = words.type.layout
-    PIECE: gl.constexpr = words.shape[1]
-    RUN: gl.constexpr = FORM.run
-    within = gl.arange(0, PIECE, gl.SliceLayout(0, LAYOUT))[None, :]
-    slot = stage * (STRETCH // RUN) + FIELD * PIECE // RUN
-    scale, zero = _scale_and_zero(feeds, slot, factor, HALF, LAYOUT, FORM)
-    for run in gl.static_range(1, max(PIECE // RUN, 1)):
-        later = _scale_and_zero(feeds, slot + run, factor, HALF, LAYOUT, FORM)
-        scale = gl.where(within < run * RUN, scale, later[0])
-        zero = gl.where(within < run * RUN, zero, later[1])
-    return dequantised(words, FIELD, scale, zero, factor is None, FORM)
-
-
-@gluon.jit
-def _stretch(
-    shared: "tuple[Any, ...]",
-    index: gl.tensor,
-    factor: gl.tensor,
-    HALF: gl.constexpr,
-    LAYOUT: gl.constexpr,
-    FORM: gl.constexpr,
-) -> gl.tensor:
-    """[OUTPUTS, STRETCH] of the plain twin, once the loader has brought it."""
-    feeds, full, _, _, _, _ = shared
-    stage = index % full.shape[0]
-    mbarrier.wait(full.index(stage), index // full.shape[0] & 1)
-    words = feeds[1][1].index(stage).slice(HALF * OUTPUTS, OUTPUTS).load(LAYOUT)
-    values = _side_by_side(
-        _piece(words, feeds, stage, factor, HALF, 0, FORM),
-        _piece(words, feeds, stage, factor, HALF, 1, FORM),
-    )
-    if FORM.per_word == 4:
-        later = _side_by_side(
-            _piece(words, feeds, stage, factor, HALF, 2, FORM),
-            _piece(words, feeds, stage, factor, HALF, 3, FORM),
-        )
-        values = _side_by_side(values, later)
-    return values
-
-
-@gluon.jit
-def _sum_unpacked(
-    shared: "tuple[Any, ...]",
-    factors: gl.tensor,
-    total: gl.tensor,
-    HALF: gl.constexpr,
-    FORM: gl.constexpr,
-) -> gl.tensor:
-    """The next stretch is read while the tensor cores take this one.
-
-    No product is under way at the loop's end, or the assembler would wait for each instruction.
-    """
-    feeds, _, free, _, column, count = shared
-    LEFT: gl.constexpr = gl.DotOperandLayout(0, total.type.layout, 2)
-    factor = None
-    if factors is not None:
-        own = column + HALF * OUTPUTS + gl.arange(0, OUTPUTS, gl.SliceLayout(1, LEFT))
-        factor = gl.load(factors + own)[:, None]
-    left = _stretch(shared, gl.to_tensor(0), factor, HALF, LEFT, FORM)
-    for index in range(count):
-        stage = index % free.shape[0]
-        right = feeds[0][1].index(stage).permute((1, 0))
-        pending = hopper.warpgroup_mma(left, right, total, is_async=True)
-        following = _stretch(shared, gl.minimum(index + 1, count - 1), factor, HALF, LEFT, FORM)
-        total, _left, left = hopper.warpgroup_mma_wait(0, deps=[pending, left, following])
-        mbarrier.arrive(free.index(stage))
-    return total
-
-
-@gluon.jit
-def _sum_fp8(
-    shared: "tuple[Any, ...]", total: gl.tensor, HALF: gl.constexpr, FORM: gl.constexpr
-) -> gl.tensor:
-    feeds, full, free, _, _, count = shared
-    xs, ws, x_scales, scales, _ = feeds
-    STAGES: gl.constexpr = full.shape[0]
-    LAYOUT: gl.constexpr = total.type.layout
-    for index in range(count):
-        stage = index % STAGES
-        mbarrier.wait(full.index(stage), index // STAGES & 1)
-        left = ws[1].index(stage).slice(HALF * OUTPUTS, OUTPUTS)
-        right = xs[1].index(stage).permute((1, 0))
-        part = hopper.warpgroup_mma(left, right, gl.zeros_like(total), use_acc=False, is_async=True)
-        scale = floats(_own(scales, stage, HALF, LAYOUT), gl.constexpr(FORM.scales))
-        x_scale = x_scales[1].index(stage).slice(0, total.shape[1]).load(gl.SliceLayout(0, LAYOUT))
-        part = hopper.warpgroup_mma_wait(0, deps=[part])
-        mbarrier.arrive(free.index(stage))
-        total = fma(part, scale * x_scale[None, :], total)
-    return total
-
-
-@gluon.jit
-def _multiply(
-    shared: "tuple[Any, ...]",
-    target: "tuple[Any, ...]",
-    factors: gl.tensor,
-    bias: gl.tensor,
-    HALF: gl.constexpr,
-    FORM: gl.constexpr,
-    EPILOGUE: gl.constexpr,
-) -> None:
-    feeds, _, _, row, column, _ = shared
-    out, m, n, stride = target
-    ROWS: gl.constexpr = feeds[0][1].shape[1]
-    IS_FP8: gl.constexpr = len(feeds[2]) > 0
-    SUMS: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, ROWS, 32 if IS_FP8 else 16])
-    IN_MEMORY: gl.constexpr = gl.BlockedLayout([1, 8], [4, 8], [4, 1], [1, 0])
-    total = gl.zeros([OUTPUTS, ROWS], gl.float32, SUMS)
-    if IS_FP8:
-        total = _sum_fp8(shared, total, HALF, FORM)
-    else:
-        total = _sum_unpacked(shared, factors, total, HALF, FORM)
-    result = gl.convert_layout(total.to(out.dtype.element_ty).permute(1, 0), IN_MEMORY)
-    column += HALF * OUTPUTS
-    if bias is not None:
-        at = column + gl.arange(0, OUTPUTS, gl.SliceLayout(0, IN_MEMORY))[None, :]
-        result = result.to(gl.float32) + gl.load(bias + at, at < n, 0).to(gl.float32)
-    result = finished(result, EPILOGUE, False)
-    SHARE: gl.constexpr = OUTPUTS // result.shape[1]
-    RESULTS: gl.constexpr = gl.BlockedLayout([1, 8 // SHARE], [4, 8], [4, 1], [1, 0])
-    rows = row + gl.arange(0, ROWS, gl.SliceLayout(1, RESULTS))[:, None]
-    columns = column // SHARE + gl.arange(0, result.shape[1], gl.SliceLayout(0, RESULTS))[None, :]
-    targets = out + rows.to(gl.int64) * stride + columns
-    real = (rows < m) & (columns < n // SHARE)
-    gl.store(targets, gl.convert_layout(result.to(out.dtype.element_ty), RESULTS), real)
-
-
-@gluon.jit(do_not_specialize=["m"])
-def _packed_product(
-    x: gl.tensor,
-    w: gl.tensor,
-    x_scales: gl.tensor,
-    scales: gl.tensor,
-    zeros: gl.tensor,
-    factors: gl.tensor,
-    bias: gl.tensor,
-    out: gl.tensor,
-    m: gl.tensor,
-    n: gl.tensor,
-    count: gl.tensor,  # of stretches
-    stride: gl.tensor,
-    scale_stride: gl.tensor,
-    x_scale_stride: gl.tensor,
-    FORM: gl.constexpr,
-    EPILOGUE: gl.constexpr,
-    STAGES: gl.constexpr,
-    REGISTERS: gl.constexpr,
-) -> None:
-    admit_next()
-    COLUMNS: gl.constexpr = w.block_type.shape[0]
-    VECTORS: gl.constexpr = STAGES * STRETCH // FORM.run
-    row, column = place_of(gl.program_id(0), m, n, x.block_type.shape[0], COLUMNS)
-    feeds = (
-        _feed(x, STAGES),
-        _feed(w, STAGES),
-        () if x_scales is None else _feed(x_scales, STAGES),
-        _feed(scales, VECTORS),
-        () if zeros is None else _feed(zeros, VECTORS),
-    )
-    full = gl.allocate_shared_memory(gl.int64, [STAGES, 1], mbarrier.MBarrierLayout())
-    free = gl.allocate_shared_memory(gl.int64, [STAGES, 1], mbarrier.MBarrierLayout())
-    for stage in gl.static_range(STAGES):
-        mbarrier.init(full.index(stage), count=1)
-        mbarrier.init(free.index(stage), count=COLUMNS // OUTPUTS)
-    hopper.fence_async_shared()
-    shared = feeds, full, free, row, column, count
-    target = out, m, n, stride
-    # Only the loader waits for the kernel before. The others store nothing until it has fed them.
-    if COLUMNS == OUTPUTS:
-        gl.warp_specialize(
-            [
-                (_multiply, (shared, target, factors, bias, 0, FORM, EPILOGUE)),
-                (_load, (shared, scale_stride, x_scale_stride, FORM)),
-            ],
-            [1],
-            [24],
-        )
-    else:
-        gl.warp_specialize(
-            [
-                (_multiply, (shared, target, factors, bias, 0, FORM, EPILOGUE)),
-                (_multiply, (shared, target, factors, bias, 1, FORM, EPILOGUE)),
-                (_load, (shared, scale_stride, x_scale_stride, FORM)),
-            ],
-            [4, 1],
-            [REGISTERS, 24],
-        )
-
-
-def suits(weight: Matrix) -> bool:
+def _suits(weight: Matrix) -> bool:
     is_hopper = cuda_capability_geq(9) and not cuda_capability_geq(10)
     coded = weight.quantised
     if not is_hopper or coded is None or weight.experts is not None:
         return False
-    return bool(arguments(weight)[-1].run > 1) and weight.outputs % (2 * OUTPUTS.value) == 0
+    return bool(arguments(weight)[-1].run > 1) and weight.outputs % OUTPUTS.value == 0
 
 
 def _tiles(tensor: Tensor, shape: list[int], block: list[int]) -> TensorDescriptor:
@@ -366,7 +60,7 @@ class Tile:
         # Registers are handed out by warp group, and the loader's keeps only 24.
         groups = self.columns // OUTPUTS.value
         each = min(512 // (groups + 1) // self.together // 8 * 8, 136 if groups == 1 else 168)
-        _packed_product[(triton.cdiv(m, self.rows) * (n // self.columns),)](
+        packed_product[(triton.cdiv(m, self.rows) * (n // self.columns),)](
             _tiles(x, [readable_rows(x), k], [self.rows, STRETCH.value]),
             _tiles(data, list(data.shape), [self.columns, words]),
             _vectors(x_scales, max(self.rows, 32), torch.float32),
@@ -380,8 +74,8 @@ class Tile:
 
 
 _PACKED = (
-    Tile(16, 64, stages=12, together=2),
-    Tile(16, 128, stages=8, together=2),
+    Tile(16, 64, stages=6, together=4),
+    Tile(32, 64, stages=4, together=4),
     Tile(32, 64, stages=8, together=2),
     Tile(32, 128, stages=6, together=2),
     Tile(64, 64, stages=5, together=2),
@@ -391,17 +85,18 @@ _PACKED = (
     Tile(256, 128, stages=3),
 )
 _FP8 = (
-    Tile(16, 64, stages=20),
     Tile(16, 64, stages=5, together=4),
-    Tile(16, 128, stages=5, together=2),
+    Tile(32, 64, stages=16),
     Tile(32, 64, stages=8, together=2),
     Tile(32, 128, stages=5, together=2),
     Tile(64, 64, stages=6, together=2),
     Tile(64, 128, stages=4, together=2),
     Tile(128, 64, stages=4, together=2),
+    Tile(128, 64, stages=8),
     Tile(128, 128, stages=6),
 )
 
 
-def tiles(like: Matrix) -> tuple[Tile, ...]:
-    return () if not suits(like) else _FP8 if like.data.is_floating_point() else _PACKED
+def tiles(like: Matrix) -> list[Tile]:
+    offered = () if not _suits(like) else _FP8 if like.data.is_floating_point() else _PACKED
+    return [tile for tile in offered if like.outputs % tile.columns == 0]

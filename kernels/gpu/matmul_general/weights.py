@@ -160,6 +160,22 @@ def _int4_values(
 
 
 @triton.jit
+def _mxfp4_values(words: tl.tensor, FIELD: tl.constexpr, scales: tl.tensor) -> tl.tensor:
+    """Two at a time, in bf16. Laid in its fields, a code is its value times 2^-126."""
+    return tl.inline_asm_elementwise(
+        f"{{ .reg .b32 t, size, up; shr.b32 t, $1, {4 * FIELD};"
+        "shl.b32 size, t, 6; and.b32 size, size, 0x01C001C0;"
+        "shl.b32 t, t, 12; lop3.b32 t, t, 0x80008000, size, 0xEA;"
+        "mov.b32 up, 0x7E807E80; mul.rn.bf16x2 t, t, up; mul.rn.bf16x2 $0, t, $2; }",
+        "=r,r,r",
+        [words, scales],
+        tl.bfloat16,
+        True,
+        2,
+    )
+
+
+@triton.jit
 def dequantised(
     words: tl.tensor,
     FIELD: tl.constexpr,
@@ -169,9 +185,11 @@ def dequantised(
     FORM: tl.constexpr,
 ) -> tl.tensor:
     KIND: tl.constexpr = tl.dtype(FORM.values)
-    IN_PAIRS: tl.constexpr = FORM.codes == "int4" and FORM.scales == FORM.values
-    if IN_PAIRS and tl.float32 != KIND and AS_STORED and cuda_capability_geq(9):
+    IN_PAIRS: tl.constexpr = AS_STORED and tl.float32 != KIND and cuda_capability_geq(9)
+    if IN_PAIRS and FORM.codes == "int4" and FORM.scales == FORM.values:
         found = _int4_values(words, FIELD, zero, scale.to(KIND))
+    elif IN_PAIRS and FORM.codes == "e2m1" and FORM.scales == "e8m0" and tl.bfloat16 == KIND:
+        found = _mxfp4_values(words, FIELD, scale.to(KIND))
     else:
         found = numbers(words, FIELD, FORM)
         if FORM.usual_zero:
