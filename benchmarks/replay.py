@@ -1,4 +1,4 @@
-"""How fast a CPU follows the hopper arithmetic: a product alone, and the pass that verifies a reply.
+"""How fast a CPU follows the hopper arithmetic: one product, and the pass that verifies a reply.
 
 To time AVX2 on a wider CPU, set NUMBA_CPU_NAME=haswell and NUMBA_CPU_FEATURES=+avx2,+fma,+f16c.
 """
