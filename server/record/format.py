@@ -48,6 +48,7 @@ class Setup(_Stored):
     tokenizer: str | None = None  # if it replaced the model's own
     tool_call_parser: str | None = None
     reasoning_parser: str | None = None
+    quantization: str | None = None
 
     @field_validator("chat_template")
     @classmethod

@@ -32,6 +32,7 @@ class Recorder:
             tokenizer=config.tokenizer and _findable(config.tokenizer),
             tool_call_parser=config.tool_call_parser,
             reasoning_parser=config.reasoning_parser,
+            quantization=config.quantization,
         )
         self._origin = Origin(
             _findable(config.model), setup, provenance.fingerprint, provenance.parts

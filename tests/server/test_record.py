@@ -295,6 +295,7 @@ def test_a_record_chooses_the_arithmetic_but_no_file_beside_another_model(record
     hopper = options({}, mode="deterministic", arithmetic="hopper", tokenizer="theirs")
     assert (hopper["arithmetic"], hopper["tokenizer"]) == ("hopper", "theirs")
     assert options({}, mode="portable", arithmetic="portable")["portable"]
+    assert options({}, quantization="fp8")["quantization"] == "fp8"
     own = options({"model": "ours"}, mode="deterministic", arithmetic="other", tokenizer="theirs")
     assert not {"arithmetic", "portable", "tokenizer", "revision"} & set(own)
 
