@@ -17,7 +17,7 @@ from safetensors.torch import load_file, save_file
 from traffic import among, crowd, generate, plain_probes, probes, promised, record_steps
 from transformers import AutoModelForCausalLM
 
-from isotoken import LLM, SamplingParams, StartupError
+from isotoken import LLM, GenerationError, SamplingParams, StartupError
 from isotoken.engine.model.shard import Shard
 from isotoken.engine.model.table import WeightTable
 from isotoken.engine.start.stored import StoredModel
@@ -162,6 +162,21 @@ def test_a_correction_keeps_its_fp32_bits_in_a_bf16_model(tiny_of, tmp_path):
     assert torch.equal(loaded(tmp_path).layers[1].feed_forward.router.correction, correction)
 
 
+@pytest.mark.parametrize("family", ["qwen3_moe", "glm4_moe"])
+def test_a_row_of_nans_fails_its_own_request_only(tiny_of, tmp_path, family, device):
+    """Its router's logits are NaN too, and it shares its step with the other request."""
+    shutil.copytree(tiny_of(family), tmp_path, dirs_exist_ok=True)
+    tensors = load_file(tiny_of(family) / "model.safetensors")
+    tensors["model.embed_tokens.weight"][332] = torch.nan
+    save_file(tensors, tmp_path / "model.safetensors")
+    params = SamplingParams(seed=1, logprobs=1)
+    with LLM(tmp_path, device=device, enforce_eager=True, **CAPACITY) as llm:
+        [expected] = llm.generate([5, 6], params)
+        with pytest.raises(GenerationError, match=r"prompt 0 failed: .* NaN") as failure:
+            llm.generate([[332] * 100, [5, 6]], params)
+    assert failure.value.results == [None, expected]
+
+
 def test_a_missing_expert_is_refused_by_name(tiny_of, tmp_path):
     tensors = load_file(tiny_of("mixtral") / "model.safetensors")
     del tensors[name := "model.layers.1.block_sparse_moe.experts.3.w2.weight"]
@@ -178,6 +193,7 @@ def test_a_missing_expert_is_refused_by_name(tiny_of, tmp_path):
         ("mixtral", {"layer_types": ["full_attention"] * 2}, "layer_types in the family mixtral"),
         ("qwen3_moe", {"decoder_sparse_step": 0}, "decoder_sparse_step is 0"),
         ("granitemoe", {"logits_scaling": 0}, "logits_scaling is 0"),
+        ("qwen3_moe", {"num_local_experts": 9.5}, "9.5"),
         ("olmoe", {"sliding_window": 9}, "sliding_window in OLMoE"),
         ("glm4_moe", {"n_group": 4}, "n_group is 4, but 15 experts"),
         ("glm4_moe", {"topk_group": 6}, "topk_group is 6, but n_group is 5"),

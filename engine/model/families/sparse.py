@@ -129,6 +129,8 @@ def gpt_oss(config: Any) -> ModelSpec:
 
 def _experts(config: Any, count_name: str, width_name: str, **routing: Any) -> ExpertsSpec:
     count = positive(config, count_name)
+    if not isinstance(count, int):  # transformers checks only one of its two spellings
+        raise invalid(f"{count_name} is {count}, which is not an integer")
     chosen = positive(config, "num_experts_per_tok")
     if chosen > count:
         raise invalid(f"num_experts_per_tok is {chosen}, but {count_name} is {count}")
