@@ -15,7 +15,7 @@ KNOWN = {
         "sampler": "75b42f7169a9",
         "sigmoid router": "d8aaae1e525f",
         "softmax router": "b60573d287a2",
-        "FP8 activations": "1b7d5f04a11e",
+        "FP8 activations": "a61d7a287085",
         "4-bit experts": "72ae2582564e",
     },
     ("hopper", torch.bfloat16): {

@@ -97,7 +97,7 @@ class CpuOps:
         return self.zeros((rows, width), torch.float32)
 
     def as_rows(self, x: Tensor) -> Tensor:
-        return x.to(self.dtype).contiguous()
+        return self._rounded(x.to(self.dtype).contiguous())
 
     def upload(self, source: Tensor, target: Tensor) -> None:
         np.copyto(target.numpy(), source.numpy())

@@ -196,7 +196,7 @@ def _band(x: Array, x_scales: Array, w: Coded, expert: int, band: int, rule: Rul
         for row in range(rows * is_fp8):
             x_scale = x_scales[row, start // STRETCH]
             for lane in range(LANES):
-                sums[row, lane] = fma(part[row, lane], x_scale * scales[lane], sums[row, lane])
+                sums[row, lane] = fma(part[row, lane] * x_scale, scales[lane], sums[row, lane])
     return sums
 
 

@@ -14,13 +14,12 @@ from triton.experimental import gluon
 from triton.experimental.gluon.language.nvidia import hopper
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
-from triton.language.target_info import cuda_capability_geq
 
 from .. import constants
 from ..tensors import Heads
 from .attention_job import Job
 from .formulas import divide, grid_weights, power_of_two, soft_cap
-from .launch import admit_next, options, wait
+from .launch import admit_next, is_hopper, options, wait
 
 BLOCK = gl.constexpr(constants.BLOCK)
 SEGMENT = gl.constexpr(constants.SEGMENT)
@@ -228,8 +227,7 @@ def _attend_whole(
 
 
 def suits(heads: Heads) -> bool:
-    is_hopper = cuda_capability_geq(9) and not cuda_capability_geq(10)
-    return is_hopper and heads.width in (64, 128) and heads.group <= 32
+    return is_hopper() and heads.width in (64, 128) and heads.group <= 32
 
 
 @dataclass(frozen=True)

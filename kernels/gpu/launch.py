@@ -25,6 +25,10 @@ def options(**tuning: Any) -> dict[str, Any]:
     return {**exact, "launch_pdl": cuda_capability_geq(9), **tuning}
 
 
+def is_hopper() -> bool:
+    return cuda_capability_geq(9) and not cuda_capability_geq(10)
+
+
 def has_copy_engine() -> bool:
     return bool(cuda_capability_geq(9))
 

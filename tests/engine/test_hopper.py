@@ -39,10 +39,10 @@ DIGESTS = {
         ("qwen2_moe", "bfloat16"): "8648639e040a61d6",
         ("mixtral", "bfloat16"): "2d321aa537570d0e",
         ("granitemoe", "bfloat16"): "48d5718c073a120b",
-        ("olmoe", "bfloat16"): "c5ddf00d3170bac5",
+        ("olmoe", "bfloat16"): "14ea7e3ac38b76b2",
         ("glm4_moe", "bfloat16"): "ee85ade4cbb0d83b",
         ("gpt_oss", "bfloat16"): "6d86a4976ce084c9",
-        ("qwen3_moe", "fp8"): "1d0471e070e94d9c",
+        ("qwen3_moe", "fp8"): "9eaf849c3374ba56",
     }
 }
 CAPACITY = {"kv_cache_tokens": 4096, "max_num_batched_tokens": 256, "max_num_seqs": 16}

@@ -108,3 +108,14 @@ def test_every_faster_tile_passes_the_start_up_check(form, experts):
     for size, x, _, admitted in choice.admitted_products(weight, dtype, sizes, chosen=2):
         offered = choice.candidates(weight, x, 2, size)
         assert {*admitted} >= {*offered} - {choice.Unpacked(choice.matmul.cublaslt_product)}
+
+
+@pytest.mark.hopper
+@pytest.mark.parametrize("form", ["group", "token"])
+def test_cublaslt_follows_the_definition_of_fp8_activations(form):
+    from isotoken.kernels.gpu.matmul_general import choice
+
+    ops = ops_for("cuda")
+    weight = ops.pack(quantised(form, ops.dtype, 256, inputs=512), None, GATED)
+    x = rows_of(ops, noise(0, 256, 512))
+    assert same_bits(choice.cublaslt_fp8_product(x, weight), ops.linear(x, weight))

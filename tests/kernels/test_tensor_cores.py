@@ -155,3 +155,8 @@ def test_a_soft_cap_keeps_a_nan_and_bounds_an_infinity(dtype):
     x = torch.tensor([[torch.nan], [torch.inf], [-torch.inf], [0]])
     capped = ops.linear(x, ops.pack(torch.ones(1, 1, dtype=dtype), None, Epilogue(cap=30.0)))
     assert capped[0].isnan() and capped[1:, 0].tolist() == [30, -30, 0]
+
+
+def test_what_another_library_made_is_rounded_as_a_gpu_would_hold_it(dtype):
+    x = noise(0, 3, 5)
+    assert same_bits(ops_for("hopper", dtype).as_rows(x), x.to(dtype))

@@ -271,6 +271,14 @@ def test_the_first_releases_records_match_with_nothing_patched(released_model, v
     assert "commit 76c7c0d of isotoken, on the same GPU and libraries, can match" in found[13]
 
 
+def test_records_of_an_h100_at_full_speed_match_on_the_cpu(released_model, verify):
+    """Served all at once, in its default arithmetic, with torch 2.11 and Triton 3.6."""
+    entries = Path(__file__).with_name("records-h100.jsonl").read_bytes().splitlines(keepends=True)
+    assert {json.loads(entry)["setup"]["arithmetic"] for entry in entries} == {"hopper"}
+    found = verify(entries, "--model", released_model, "--device", "cpu")
+    assert found == (0, {}, "12 of 12 records match")
+
+
 def test_a_file_may_mix_versions(released_model, records, verify):
     old = json.loads(released.RECORDS.read_text().splitlines()[6]) | {"model": str(released_model)}
     new = records["chat"]

@@ -14,7 +14,7 @@ FORMS = {
     "nvfp4": ("e2m1", 16, torch.float8_e4m3fn, ("factors", "divided")),
     "fp8": ("e4m3", 128, torch.float32, ()),
 }
-FP8_INPUTS = {"group": 128, "token": 300, "stored": 300}  # and the weights' group
+FP8_INPUTS = {"group": 128, "token": 1024, "stored": 1024}  # and the weights' group
 
 
 def quantised(form, dtype, outputs=70, experts=1, inputs=300):

@@ -9,11 +9,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ...quantised import STRETCH
 from ...routing import Router, Routing
 from ...tensors import Matrix
 from .. import check, matmul
-from ..launch import aligned_copy, new_rows
+from ..epilogue import with_epilogue
+from ..launch import aligned_copy, is_hopper, new_rows
 from ..routing import route
+from .inputs import quantised_inputs
 from .tiles import Tile
 from .weights import unpacked
 
@@ -38,7 +41,7 @@ _FP8 = (
     Tile(64, 128, 128, warps=4, stages=3),
     Tile(128, 128, 128, warps=8, stages=4),
 )
-_UNPACK_FROM = 256  # rows, from which unpacking the whole matrix may pay
+_LIBRARY_FROM = 128  # rows, from which cuBLASLt, or unpacking the whole matrix, may pay
 
 
 @dataclass(frozen=True)
@@ -49,6 +52,23 @@ class Unpacked:
 
     def __call__(self, x: Tensor, weight: Matrix) -> Tensor:
         return self.product(x, unpacked(weight))
+
+
+def cublaslt_fp8_product(x: Tensor, weight: Matrix) -> Tensor:
+    """With a scale for each stretch of each row of both factors."""
+    assert weight.quantised is not None
+    x, x_scales = quantised_inputs(x, weight)
+    scales = weight.quantised.scales.float().expand(len(x_scales), -1).contiguous()
+    out = new_rows(x, len(x), weight.outputs, weight.quantised.scheme.dtype)
+    torch._scaled_mm(x, weight.data.T, x_scales.T, scales, out_dtype=out.dtype, out=out)
+    return out if weight.is_plain else with_epilogue(out, weight.bias, weight.epilogue)
+
+
+def _suits_cublaslt(like: Matrix) -> bool:
+    """It has such scales on Hopper alone, from CUDA 12.9 on."""
+    is_new = tuple(map(int, (torch.version.cuda or "0").split("."))) >= (12, 9)
+    is_whole = like.inputs % (4 * STRETCH) == 0 and like.outputs % 16 == 0
+    return is_hopper() and is_new and is_whole
 
 
 def is_general(weight: Matrix) -> bool:
@@ -83,8 +103,11 @@ def candidates(like: Matrix, x: Tensor, chosen: int, rows: int) -> list[Product]
 
         products += _near(tiles_hopper.tiles(like), rows)
     products = products or [*filter(None, (tile.fitted(x, like) for tile in near))]
-    if like.experts is None and not _has_fp8_inputs(like) and rows >= _UNPACK_FROM:
-        products += map(Unpacked, matmul.candidates(like, x.dtype, max(rows, 1024)))
+    if like.experts is None and rows >= _LIBRARY_FROM:
+        if not _has_fp8_inputs(like):
+            products += map(Unpacked, matmul.candidates(like, x.dtype, max(rows, 1024)))
+        elif _suits_cublaslt(like):
+            products.append(cublaslt_fp8_product)
     return products
 
 

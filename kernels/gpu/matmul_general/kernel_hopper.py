@@ -214,7 +214,7 @@ def _sum_fp8(
         x_scale = x_scales[1].index(stage).slice(0, total.shape[1]).load(gl.SliceLayout(0, LAYOUT))
         part = hopper.warpgroup_mma_wait(0, deps=[part])
         mbarrier.arrive(free.index(stage))
-        total = fma(part, scale * x_scale[None, :], total)
+        total = fma(part * x_scale[None, :], scale, total)
     return total
 
 

@@ -1,7 +1,8 @@
 """The product's one kernel, for any storage and any number of experts.
 
 The promise is that of `matmul.py`: one accumulator for each output, walked along the inputs. With
-FP8 activations, each stretch is summed from zero, and then scaled and added in order.
+FP8 activations, each stretch is summed from zero, scaled for its inputs and then for its weights,
+and added in order. cuBLASLt does the same.
 
 Among experts, a tile's rows are cells of one expert. How many tiles there are is known only on the
 device, so a fixed number of programs takes them in turn.
@@ -157,8 +158,11 @@ def _general_product(
                         None, :
                     ]
                     group = at // STRETCH if FORM.group else 0
-                    both = scales_at(scales, group * scale_stride + outputs, FORM) * x_scale
-                    total = fma(part, both if SWAP else both.T, total)
+                    scale = scales_at(scales, group * scale_stride + outputs, FORM)
+                    if SWAP:
+                        total = fma(part * x_scale, scale, total)
+                    else:
+                        total = fma(part * x_scale.T, scale.T, total)
         result = (total.T if SWAP else total).to(out.dtype.element_ty)
         targets = out + rows.to(tl.int64)[:, None] * stride
         own_bias = None if bias is None else bias + expert * n

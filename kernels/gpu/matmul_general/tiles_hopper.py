@@ -8,10 +8,9 @@ import triton
 import triton.experimental.gluon.language as gl
 from torch import Tensor
 from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
-from triton.language.target_info import cuda_capability_geq
 
 from ...tensors import Matrix
-from ..launch import new_rows, options
+from ..launch import is_hopper, new_rows, options
 from ..matmul import readable_rows
 from .inputs import quantised_inputs
 from .kernel_hopper import OUTPUTS, VECTOR, packed_product
@@ -19,9 +18,8 @@ from .weights import STRETCH, arguments
 
 
 def _suits(weight: Matrix) -> bool:
-    is_hopper = cuda_capability_geq(9) and not cuda_capability_geq(10)
     coded = weight.quantised
-    if not is_hopper or coded is None or weight.experts is not None:
+    if not is_hopper() or coded is None or weight.experts is not None:
         return False
     return bool(arguments(weight)[-1].run > 1) and weight.outputs % OUTPUTS.value == 0
 
