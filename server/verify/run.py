@@ -12,7 +12,7 @@ from typing import IO, Any
 import torch
 
 from ...engine.llm import LLM
-from ...kernels.arithmetics import TENSOR_CORES
+from ...kernels.ops import TENSOR_CORES
 from ..record.format import Mode, Record, RecordError
 from .lines import Spool, read_lines, record_on
 from .recompute import recompute
