@@ -120,6 +120,7 @@ def _general_product(
         outputs = tl.minimum(first + tl.arange(0, COLUMNS), experts * n - 1)[:, None]
         groups = None if group_of is None else group_of + expert * group_stride
         total = tl.zeros((COLUMNS, ROWS) if SWAP else (ROWS, COLUMNS), tl.float32)
+        # With `num_stages`, Triton also fetches ahead what feeds no dot, such as FP8's scales.
         for start in tl.range(0, k, DEPTH, num_stages=STAGES):
             for step in tl.static_range(0, DEPTH, SPAN):
                 at = start + step
@@ -138,25 +139,15 @@ def _general_product(
                         piece = numbers(ws, field, FORM)
                     else:
                         piece = values(
-                            ws,
-                            field,
-                            outputs,
-                            at,
-                            k,
-                            scales,
-                            zeros,
-                            scale_stride,
-                            factors,
-                            groups,
-                            FORM,
-                        )
+                            ws, field, outputs, at, k,
+                            scales, zeros, scale_stride, factors, groups, FORM,
+                        )  # fmt: skip
                     part = _dot(xs, piece, part, SWAP)
                 if x_scales is None:
                     total = part
                 else:
-                    x_scale = tl.load(x_scales + at // STRETCH * tl.cdiv(m, 16) * 16 + sources)[
-                        None, :
-                    ]
+                    x_scale = tl.load(x_scales + at // STRETCH * tl.cdiv(m, 16) * 16 + sources)
+                    x_scale = x_scale[None, :]
                     group = at // STRETCH if FORM.group else 0
                     scale = scales_at(scales, group * scale_stride + outputs, FORM)
                     if SWAP:
@@ -217,12 +208,10 @@ class Tile:
 
     def bytes(self, x: Tensor, weight: Matrix) -> int:
         """About how much shared memory it takes."""
-        bits = (
-            8 * weight.data.itemsize if weight.quantised is None else weight.quantised.scheme.bits
-        )
-        return (
-            self.stages * self.depth * (self.rows * x.itemsize + self.columns * bits // 8) + _SPARE
-        )
+        coded = weight.quantised
+        bits = 8 * weight.data.itemsize if coded is None else coded.scheme.bits
+        stage = self.depth * (self.rows * x.itemsize + self.columns * bits // 8)
+        return self.stages * stage + _SPARE
 
     def fitted(self, x: Tensor, weight: Matrix) -> "Tile | None":
         """With as many of its stages as fit this GPU."""
