@@ -11,8 +11,8 @@ BIN := $(VENV)/bin
 TORCH ?= torch==2.13.0
 # Most tests use tiny models, so two files side by side are quicker than two threads in one.
 ONE_THREAD := OMP_NUM_THREADS=1 GOMP_SPINCOUNT=2000
-# The tests start many processes, which should not each compile our modules again.
-BYTECODE := PYTHONDONTWRITEBYTECODE=
+# The tests start many processes, which should not each compile the modules again.
+export PYTHONDONTWRITEBYTECODE :=
 
 .PHONY: serve test lint
 
@@ -20,7 +20,7 @@ serve: $(VENV)/installed
 	exec $(BIN)/isotoken serve $(ARGS)
 
 test: $(VENV)/installed-dev
-	$(ONE_THREAD) $(BYTECODE) $(BIN)/pytest -n 2 --dist loadfile $(ARGS)
+	$(ONE_THREAD) $(BIN)/pytest -n 2 --dist loadfile --no-loadscope-reorder $(ARGS)
 
 lint: $(VENV)/installed-dev
 	$(BIN)/ruff check .
@@ -33,6 +33,8 @@ $(VENV)/installed: pyproject.toml
 	$(BIN)/pip install --quiet "$(TORCH)" -e .
 	touch $@
 
-$(VENV)/installed-dev: $(VENV)/installed
-	$(BIN)/pip install --quiet -e ".[dev]"
-	touch $@
+# Compiling every module would double the time, and the tests import few of them.
+$(VENV)/installed-dev: pyproject.toml
+	test -x $(BIN)/pip || $(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install --quiet --no-compile "$(TORCH)" -e ".[dev]"
+	touch $(VENV)/installed $@

@@ -20,6 +20,8 @@ def pytest_addoption(parser):
 
 @pytest.hookimpl(tryfirst=True)  # before -m selects
 def pytest_collection_modifyitems(items):
+    # The longest file goes first, and keeps one worker busy while the other fills Numba's cache.
+    items.sort(key=lambda item: item.path.name != "test_triton_without_a_gpu.py")
     for item in items:
         if item.get_closest_marker("hopper"):
             item.add_marker(pytest.mark.gpu)

@@ -38,7 +38,7 @@ def grid_weights(
     The instruction is approximate, but no point of the grid is near enough to a tie for its error
     to survive the rounding. The start-up check tries them all.
     """
-    x = fma(scores, rate, GRID_ROUNDER - top) - GRID_ROUNDER
+    x = fma(scores, rate, GRID_ROUNDER.value - top) - GRID_ROUNDER
     if is_cuda():  # `tl.exp2` keeps subnormal results, at four times the instructions
         x = tl.inline_asm_elementwise(
             "ex2.approx.ftz.f32 $0, $1;", "=f,f", [x], tl.float32, True, 1
@@ -86,7 +86,8 @@ def inverse_root(x: tl.tensor, PORTABLE: tl.constexpr) -> tl.tensor:
     if PORTABLE:
         root = divide(1.0, tl.sqrt_rn(x))
     else:
-        root = (ROOT_GUESS_BITS - (x.to(tl.int32, bitcast=True) >> 1)).to(tl.float32, bitcast=True)
+        guess = ROOT_GUESS_BITS.value - (x.to(tl.int32, bitcast=True) >> 1)
+        root = guess.to(tl.float32, bitcast=True)
         for _ in tl.static_range(ROOT_STEPS):
             root *= fma(x * -0.5 * root, root, 1.5)
     return root
@@ -97,7 +98,7 @@ def _decay(z: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
     """e = exp(-|z|), and 1 / (1 + e). An exact division would branch for every element."""
     size = tl.minimum(tl.abs(z), SIGMOID_LIMIT, propagate_nan=tl.PropagateNan.ALL)
     biased = fma(size, -LOG2_E, ROUNDER + 127)
-    f = fma(size, -LOG2_E, (ROUNDER + 127) - biased)
+    f = fma(size, -LOG2_E, ROUNDER.value + 127 - biased)
     series = fma(f, EXP2_SERIES[0], EXP2_SERIES[1])
     for i in tl.static_range(2, 4):
         series = fma(series, f, EXP2_SERIES[i])

@@ -28,15 +28,6 @@ def run(script, argument, **environment):
     return done.stdout
 
 
-@pytest.mark.skipif(
-    tuple(map(int, triton.__version__.split(".")[:2])) < (3, 9),
-    reason="older interpreters lack a fused multiply-add",
-)
-@pytest.mark.parametrize("check", ["layers", "attention", "sampler"])
-def test_interpreted_kernels_agree_with_the_cpu(check):
-    run("interpret_kernels.py", check, TRITON_INTERPRET="1", CUDA_VISIBLE_DEVICES="")
-
-
 @pytest.mark.parametrize(
     ("architecture", "version"), [("80", OF_OUR_TORCH), ("90", OLDEST), ("90", "newest")]
 )
@@ -52,3 +43,12 @@ def test_each_mode_has_a_tile_that_compiles_and_fits_shared_memory(architecture)
     compiled = compiled_for(architecture, OF_OUR_TORCH)
     assert compiled.count("_attend") == 6
     assert compiled.count("_product") == 4
+
+
+@pytest.mark.skipif(
+    tuple(map(int, triton.__version__.split(".")[:2])) < (3, 9),
+    reason="older interpreters lack a fused multiply-add",
+)
+@pytest.mark.parametrize("check", ["layers", "attention", "sampler"])
+def test_interpreted_kernels_agree_with_the_cpu(check):
+    run("interpret_kernels.py", check, TRITON_INTERPRET="1", CUDA_VISIBLE_DEVICES="")

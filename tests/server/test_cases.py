@@ -1,5 +1,6 @@
 """Requests that have broken other servers, on SmolLM2."""
 
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -112,6 +113,7 @@ def test_a_long_echo_takes_bounded_memory(smol):
         while not pending.done():
             peak = max(peak, engine.memory_info().rss)
             smol.http.get("/health")
+            time.sleep(0.01)
     assert len(pending.result()["logprobs"]["tokens"]) == 2000
     assert peak - before < 2000 * 49152 * 4 * 0.75  # less than its logits, its cache included
 

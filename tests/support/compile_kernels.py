@@ -69,7 +69,6 @@ def launch_what_every_gpu_needs():
         x = ops.new_rows(16, 256)
         weight = ops.pack(torch.zeros(256, 256, dtype=torch.bfloat16))
         ops.linear(x, weight)
-    launch_general("portable", ["group"])
     launch_general("deterministic", ["group"])
     for rows in 16, 256:
         tiles = matmul.candidates(weight, ops.dtype, rows)[:-1]
@@ -135,3 +134,5 @@ if __name__ == "__main__":
         launch_everything()
     if capability != 90:
         launch_what_every_gpu_needs()
+    if capability == 100:  # where an fp32 tile could become TF32
+        launch_general("portable", ["group"])
