@@ -50,6 +50,7 @@ class EngineConfig(BaseModel):
     chat_template: Annotated[str, BeforeValidator(_path_text)] | None = None
     tool_call_parser: str = "auto"
     reasoning_parser: str | None = None
+    max_logprobs: Annotated[int, Field(ge=0, le=128)] = 20  # the sampler's `MAX_LOGPROBS`
     deterministic: bool = True
     arithmetic: Literal["auto", "portable", "hopper"] = "auto"
     portable: bool = False  # short for arithmetic="portable"

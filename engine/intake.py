@@ -50,6 +50,12 @@ def each(noun: str, make: Callable[..., T], *columns: Sequence[Any]) -> list[T]:
     return made
 
 
+def echo_in_chat(chat: Chat) -> str:
+    """The text that `echo` puts before each choice: the last message, if it is the assistant's."""
+    last = chat.messages[-1]
+    return last.text if last.role == "assistant" else ""
+
+
 @dataclass(frozen=True)
 class Intake:
     tokenizer: Tokenizer | None
@@ -59,6 +65,7 @@ class Intake:
     max_num_seqs: int
     grammars: Grammars | None
     routers: Routers | None = None  # a dense model has none
+    max_logprobs: int = 20
 
     def request(self, prompt: Prompt, sampling: Sampling, stream: bool = False) -> Request:
         if sampling.thinking_token_budget is not None:
@@ -85,8 +92,10 @@ class Intake:
 
     def _chat_request(self, text: str, sampling: Sampling, stream: bool) -> Request:
         """For a text from `render`, where the template has already put any special tokens."""
-        if sampling.echo:
-            raise RequestError("echo", "is not supported in chat")
+        if sampling.echo:  # its text is the caller's to add, from `echo_in_chat`
+            asked = sampling.prompt_logprobs
+            tops = sampling.logprobs if asked is None else asked
+            sampling = replace(sampling, echo=False, prompt_logprobs=tops)
         if sampling.max_tokens == 0:
             raise RequestError("max_tokens", "must be at least 1 in chat")
         sampling = replace(sampling, add_special_tokens=bool(sampling.add_special_tokens))
@@ -170,6 +179,16 @@ class Intake:
             return self.tokenizer.decode(tokens)
         offsets = self.tokenizer.offsets(prompt, len(tokens))
         return prompt[offsets[0] :], [offset - offsets[0] for offset in offsets]
+
+    def check_logprobs(self, sampling: Sampling, param: str = "logprobs") -> None:
+        """For new requests alone, so that a record verifies whatever its server allowed."""
+        for name, count in (
+            (param, sampling.logprobs),
+            ("prompt_logprobs", sampling.prompt_logprobs),
+        ):
+            if (count or 0) > self.max_logprobs:
+                problem = f"is {count}, and the limit is {self.max_logprobs}; see --max-logprobs"
+                raise RequestError(name, problem)
 
     def require_tokenizer(self, param: str) -> Tokenizer:
         if self.tokenizer is None:

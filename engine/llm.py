@@ -14,7 +14,7 @@ from ..sampler.fields import plain
 from ..sampler.params import Sampling, SamplingParams
 from .config import DEFAULT_MODEL, EngineConfig
 from .engine import Engine
-from .intake import Prompt, each
+from .intake import Prompt, each, echo_in_chat
 from .progress import progress
 from .request import Completion, Method, Request, Selection, Update, Usage
 from .start.startup import start_engine
@@ -31,7 +31,7 @@ class Result:
     prompt_token_ids: list[int]
     outputs: list[Completion]
     usage: Usage
-    # With `echo` and `logprobs`: an entry for each prompt token, None for the first.
+    # With `prompt_logprobs`, or `echo` and `logprobs`: one for each prompt token, the first None.
     prompt_logprobs: list[float | None] | None = None
     prompt_top_logprobs: list[dict[int, float] | None] | None = None
 
@@ -112,9 +112,10 @@ class LLM:
             check_count(chat)
             return intake.turn(Chat.checked(messages=chat, **layout), sampling)
 
-        turns = each("conversation", turn_after, chats, _samplings(sampling_params, len(chats)))
+        samplings = _samplings(sampling_params, len(chats))
+        turns = each("conversation", turn_after, chats, samplings)
         updates = self._run([turn.request for turn in turns])
-        return _unless_failed(list(map(_answer, turns, updates)), updates)
+        return _unless_failed(list(map(_answer, turns, samplings, updates)), updates)
 
     def select(
         self,
@@ -153,6 +154,8 @@ class LLM:
         self.close()
 
     def _run(self, requests: list[Request]) -> list[Update]:
+        for request in requests:
+            self.engine.intake.check_logprobs(request.sampling)
         updates = {}
         with self._turn, progress("Generating", len(requests)) as done:
             engine = self.engine
@@ -173,25 +176,30 @@ class LLM:
         if update.usage is None:
             return None
         outputs = update.outputs
-        scores = update.prompt_logprobs
         if request.sampling.echo:
             text, _ = self.engine.intake.echo(prompt, request)
             outputs = [output.after(text) for output in outputs]
-        return Result(
-            prompt=prompt if isinstance(prompt, str) else None,
-            prompt_token_ids=request.prompt,
-            outputs=outputs,
-            usage=update.usage,
-            prompt_logprobs=scores.token_logprobs if scores else None,
-            prompt_top_logprobs=scores.top_logprobs if scores else None,
-        )
+        given = prompt if isinstance(prompt, str) else None
+        return _scored(Result(given, request.prompt, outputs, update.usage), request, update)
 
 
-def _answer(turn: Turn, update: Update) -> Result | None:
+def _scored(result: Result, request: Request, update: Update) -> Result:
+    if (scores := update.prompt_logprobs) is None:
+        return result
+    sampling = request.sampling
+    count = sampling.logprobs if sampling.prompt_logprobs is None else sampling.prompt_logprobs
+    tops = scores.likeliest(count or 0)
+    return replace(result, prompt_logprobs=scores.token_logprobs, prompt_top_logprobs=tops)
+
+
+def _answer(turn: Turn, asked: Sampling, update: Update) -> Result | None:
     if update.usage is None:
         return None
     outputs = [_parsed(turn, output) for output in update.outputs]
-    return Result(turn.prompt, turn.request.prompt, outputs, update.usage)
+    if asked.echo:
+        outputs = [output.after(echo_in_chat(turn.chat)) for output in outputs]
+    result = Result(turn.prompt, turn.request.prompt, outputs, update.usage)
+    return _scored(result, turn.request, update)
 
 
 def _parsed(turn: Turn, output: Completion) -> Completion:

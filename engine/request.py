@@ -2,6 +2,7 @@
 
 import io
 from dataclasses import dataclass, field, replace
+from itertools import islice
 from typing import Any, Literal, Self
 
 import numpy as np
@@ -88,12 +89,20 @@ class Completion:
         return replace(self, text=text + self.text, text_offsets=offsets)
 
 
+def likeliest(top: dict[int, float] | None, count: int) -> dict[int, float]:
+    """The first `count` of a position's top logprobs."""
+    return top if top and len(top) <= count else dict(islice((top or {}).items(), count))
+
+
 @dataclass(frozen=True)
 class PromptLogprobs:
     """An entry for each prompt token. Nothing predicts the first, so its entries are None."""
 
     token_logprobs: list[float | None]
-    top_logprobs: list[dict[int, float] | None]
+    top_logprobs: list[dict[int, float] | None]  # of `Sampling.tops_read` tokens
+
+    def likeliest(self, count: int) -> list[dict[int, float] | None]:
+        return [top and likeliest(top, count) for top in self.top_logprobs]
 
 
 @dataclass(frozen=True)

@@ -15,9 +15,10 @@ from .seeds import resolve_seed
 MAX_BEAM_WIDTH = 32
 MAX_BIASES = 2**19  # more than any vocabulary has tokens
 MAX_CHOICES = 128
-MAX_LOGPROBS = 20
+MAX_LOGPROBS = 128  # the most that `--max-logprobs` may allow
 MAX_STOPS = 256
 MAX_STOP_LENGTH = 1024
+RANKED_TOKENS = 20  # the likeliest, among which `prompt_logprobs` always finds a token's rank
 _LEAST_TOP_P = 1e-6  # keeps the best token alone, as any smaller top-p does
 
 Bias = Annotated[float, Field(ge=-100, le=100)]
@@ -26,6 +27,7 @@ Choices = Annotated[int, Field(ge=1, le=MAX_CHOICES)]
 Fraction = Annotated[float, Field(ge=0, le=1)]
 Penalty = Annotated[float, Field(ge=-2, le=2)]
 Stop = Annotated[str, Field(min_length=1, max_length=MAX_STOP_LENGTH)]
+TopCount = Annotated[int, Field(ge=0, le=MAX_LOGPROBS)]
 TokenIds = Annotated[list[TokenId], Field(fail_fast=True)]
 LogprobsMode = Literal["raw", "processed"]
 EarlyStopping = bool | Literal["never"]
@@ -77,6 +79,7 @@ class Sampling:
     thinking_token_budget: int | None = None
     return_routed_experts: bool = False
     routed_experts_prompt_start: int = 0
+    prompt_logprobs: int | None = None
     end_token_ids: tuple[int, ...] = ()  # count as EOS for this prompt, as a chat's turn end does
 
     @property
@@ -88,6 +91,17 @@ class Sampling:
     def ranked(self) -> bool:
         """Whether candidates are ranked by their logprobs before any is returned."""
         return self.best_of is not None and self.best_of > 1
+
+    @property
+    def scores_prompt(self) -> bool:
+        return self.prompt_logprobs is not None or (self.echo and self.logprobs is not None)
+
+    @property
+    def tops_read(self) -> int | None:
+        """The likeliest tokens that are read at each position. A reply may show fewer."""
+        if self.prompt_logprobs is None:
+            return self.logprobs
+        return max(self.prompt_logprobs, self.logprobs or 0, RANKED_TOKENS)
 
 
 _SHARED = {"n", "best_of", "logit_bias", "allowed_token_ids", "stop", "stop_token_ids"}
@@ -115,6 +129,7 @@ class SamplingParams(Options):
         "guided_decoding": "structured_outputs",
         "guided_decoding_backend": "structured_outputs, which has one backend",
         "guided_whitespace_pattern": "structured_outputs, which has no whitespace pattern",
+        "logprob_token_ids": "/v1/select, which gives the logprobs of any choices",
     }
 
     n: Choices = 1
@@ -144,7 +159,8 @@ class SamplingParams(Options):
     include_stop_str_in_output: PerPrompt[bool] = False
     skip_special_tokens: PerPrompt[bool] = True
 
-    logprobs: PerPrompt[Annotated[int, Field(ge=0, le=MAX_LOGPROBS)]] | None = None
+    logprobs: PerPrompt[TopCount] | None = None
+    prompt_logprobs: PerPrompt[TopCount] | None = None
     logprobs_mode: PerPrompt[LogprobsMode] = "raw"
     echo: PerPrompt[bool] = False
     return_routed_experts: PerPrompt[bool] = False
@@ -256,6 +272,10 @@ def _check_prompt_scores(sampling: Sampling) -> None:
     """
     if sampling.logprobs_mode == "raw":
         return
+    if sampling.prompt_logprobs is not None:
+        raise RequestError(
+            "prompt_logprobs", "are raw, so they do not go with processed ones in echo"
+        )
     in_use = {
         "repetition_penalty": sampling.repetition_penalty != 1,
         "frequency_penalty": sampling.frequency_penalty != 0,

@@ -14,12 +14,12 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from ..kernels.ops import NO_SLOT, NO_TOKEN, History, Ints, Ops, Readings, Rows, Settings
-from .params import Sampling
+from .params import MAX_LOGPROBS, Sampling
 from .reading import Reading
 from .settings import DTYPES, bias_row, marks_row, slot_settings
 from .vocabulary import Vocabulary as Vocabulary
 
-MAX_TOP = 128  # likeliest tokens in a reading; beam search needs more than the API's 20
+MAX_TOP = MAX_LOGPROBS  # likeliest tokens in a reading
 
 
 @dataclass(frozen=True)

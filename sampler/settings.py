@@ -31,6 +31,7 @@ def slot_settings(sampling: Sampling, prompt_length: int, vocabulary: int) -> Se
     penalties = sampling.repetition_penalty, sampling.frequency_penalty, sampling.presence_penalty
     ignored = sampling.prompt_ignore_length
     reset = sampling.top_p_reset_ids
+    tops = sampling.tops_read
     return Settings(
         seed=sampling.seed - (sampling.seed >> 63 << 64),  # the same 64 bits, signed
         temperature=temperature,
@@ -46,7 +47,7 @@ def slot_settings(sampling: Sampling, prompt_length: int, vocabulary: int) -> Se
         prompt_length=prompt_length,
         count_from=prompt_length if ignored is None else min(ignored, prompt_length),
         min_length=prompt_length + sampling.min_tokens,
-        logprobs=(0 if sampling.ranked else -1) if sampling.logprobs is None else sampling.logprobs,
+        logprobs=(0 if sampling.ranked else -1) if tops is None else tops,
         processed=PROMPT_TOO if processed and sampling.echo else processed,
         marked=penalties != (1, 0, 0) or sampling.min_tokens > 0,
         biased=bool(sampling.logit_bias) or sampling.allowed_token_ids is not None,

@@ -119,6 +119,7 @@ async def _connect(
         recorder=recorder,
         seed=config.seed,
         earlier_fingerprints=provenance.earlier,
+        fingerprint_parts=provenance.parts,
     )
     return service, bridge
 

@@ -76,7 +76,8 @@ def _intake(resolved: Resolved) -> Intake:
     limits = resolved.capacity.length, resolved.capacity.sequences
     grammars = _grammars(tokenizer, vocabulary)
     routers = resolved.served.stored.spec.routers
-    return Intake(tokenizer, resolved.template, vocabulary, *limits, grammars, routers)
+    tops = resolved.config.max_logprobs
+    return Intake(tokenizer, resolved.template, vocabulary, *limits, grammars, routers, tops)
 
 
 def _assemble_with_ranks(resolved: Resolved, on_rank_lost: GiveUp | None) -> Assembled:

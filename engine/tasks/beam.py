@@ -41,7 +41,9 @@ class BeamSearch(Task):
         # Enough that `width` go on even if each beam's best continuations all end the reply.
         self._candidates = max(2, 1 + len(choice.endings)) * self._width
         top = min(max(self._candidates, sampling.logprobs or 0), MAX_TOP)
-        self._settings = replace(sampling, logprobs=top, logprobs_mode="processed")
+        self._settings = replace(
+            sampling, logprobs=top, logprobs_mode="processed", prompt_logprobs=None
+        )
         root = Sequence(list(request.prompt), last, last + request.max_tokens, salt)
         root.run_ahead(False)
         self._live = {root: Beam(root, choice)}  # best first

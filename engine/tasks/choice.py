@@ -6,7 +6,7 @@ from typing import Self
 
 from ...sampler.reading import Reading
 from ..grammar.course import Course
-from ..request import Completion, FinishReason, Request
+from ..request import Completion, FinishReason, Request, likeliest
 from ..text.stops import TextStream
 from ..text.tokenizer import Tokenizer
 
@@ -82,13 +82,15 @@ class Choice:
         """All that has not been reported before."""
         tokens = slice(self._reported, None)
         self._reported = len(self.tokens)
-        scored = self._sampling.logprobs is not None
+        shown = self._sampling.logprobs
         return Completion(
             index=index,
             text=self._stream.take(),
             token_ids=self.tokens[tokens],
-            token_logprobs=self.logprobs[tokens] if scored else None,
-            top_logprobs=[top or {} for top in self.tops[tokens]] if scored else None,
+            token_logprobs=None if shown is None else self.logprobs[tokens],
+            top_logprobs=None
+            if shown is None
+            else [likeliest(t, shown) for t in self.tops[tokens]],
             text_offsets=self._offsets[tokens],
             seed=self.seed,
             finish_reason=self.finish_reason,

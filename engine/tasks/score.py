@@ -59,7 +59,7 @@ class PromptReadings:
         self._first = last  # position
         if request.routers is not None:
             self._first = min(sampling.routed_experts_prompt_start, last)
-        if sampling.echo and sampling.logprobs is not None:
+        if sampling.scores_prompt:
             self._scores = PromptLogprobs([None], [None])
             self._first = 0
         self.missing = last - self._first

@@ -10,7 +10,7 @@ from ...engine.text.question import Question
 from ...sampler.errors import RequestError
 from ...sampler.fields import Count, Text
 from ...sampler.options import Options
-from ...sampler.params import MAX_LOGPROBS, SamplingParams, TokenIds
+from ...sampler.params import SamplingParams, TokenIds, TopCount
 from .limits import MAX_CANDIDATES, MAX_PROMPTS
 
 
@@ -82,7 +82,6 @@ class GenerationBody(SamplingParams, Addressed):
                 "chat_template",
                 "moderation",
                 "prediction",
-                "prompt_logprobs",
                 "web_search_options",
             )
         },
@@ -99,6 +98,8 @@ class GenerationBody(SamplingParams, Addressed):
             raise RequestError("stream_options", "applies only with stream: true")
         if self.stream and self.best_of is not None and self.best_of > self.n:
             raise RequestError("best_of", "cannot be streamed when it is more than n")
+        if self.stream and self.prompt_logprobs is not None:
+            raise RequestError("prompt_logprobs", "cannot be streamed")
         return self
 
 
@@ -130,12 +131,18 @@ class CompletionBody(GenerationBody):
 class ChatBody(GenerationBody, Chat):
     max_completion_tokens: Annotated[Count, Field(ge=1)] | None = None
     logprobs: bool = False  # a count in completions, a switch here
-    top_logprobs: Annotated[int, Field(ge=0, le=MAX_LOGPROBS)] | None = None
+    top_logprobs: TopCount | None = None
+
+    @property
+    def echoes(self) -> bool:
+        return self.echo in (True, [True])
 
     @model_validator(mode="after")
     def _unambiguous(self) -> Self:
         if self.top_logprobs and not self.logprobs:
             raise RequestError("top_logprobs", "applies only with logprobs: true")
+        if self.stream and self.logprobs and self.echoes:
+            raise RequestError("echo", "cannot be streamed with logprobs: it scores the prompt")
         limits = self.max_tokens, self.max_completion_tokens
         if None not in limits and limits[0] != limits[1]:
             raise RequestError("max_tokens", "differs from max_completion_tokens; send only one")

@@ -5,13 +5,13 @@ from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import Any, assert_never, cast
 
-from ...engine.intake import Intake
-from ...engine.request import Completion
+from ...engine.intake import Intake, echo_in_chat
+from ...engine.request import Completion, Update
 from ...engine.text.parsers.events import Arguments, CallStart, Event, Reasoning, Text
 from ...engine.text.parsers.parser import Parser
 from ...engine.text.turn import Turn
 from .bodies import ChatBody
-from .endpoint import Endpoint
+from .endpoint import Endpoint, Stamp
 from .logprobs import finite
 from .pieces import spread
 from .render import ChoicesExchange, Part, row_weight
@@ -48,7 +48,13 @@ class ChatExchange(ChoicesExchange):
     def __init__(self, intake: Intake, body: ChatBody) -> None:
         self._turn = _turn(intake, body)
         self._parsers: dict[int, Parser] = defaultdict(self._turn.parser)  # the stream's, by choice
+        self._echo = echo_in_chat(body) if body.echoes else ""
         super().__init__(intake, body, [self._turn.request])
+
+    def whole(self, stamp: Stamp, results: list[Update]) -> Mapping[str, Any]:
+        reply = super().whole(stamp, results)
+        rows = self.prompt_rows(self.requests[0], results[0].prompt_logprobs)
+        return reply if rows is None else {**reply, "prompt_logprobs": rows}
 
     def heading(self) -> Mapping[str, Any]:
         """Where vLLM's clients look for the prompt's ids."""
@@ -57,11 +63,12 @@ class ChatExchange(ChoicesExchange):
     def choice(self, part: Part) -> ChatChoice:
         parser = self._turn.parser()
         parser.feed(part.output)
-        message = ChatMessage(role="assistant", content=parser.text, refusal=None)
+        text = self._echo + parser.text
+        message = ChatMessage(role="assistant", content=text, refusal=None)
         if parser.reasoning:
             message["reasoning"] = parser.reasoning
         if calls := parser.tool_calls:
-            message["content"] = parser.text or None
+            message["content"] = text or None
             message["tool_calls"] = [_call(call.id, call.name, call.arguments) for call in calls]
         return cast(ChatChoice, {**self._fields(part, parser), "message": message})
 
@@ -77,7 +84,7 @@ class ChatExchange(ChoicesExchange):
         if part.first:
             # The role gets a chunk of its own, as from OpenAI; their SDK's accumulator expects it.
             role = ChatMessage(role="assistant", content=None if split else "", refusal=None)
-            earlier.insert(0, role)
+            earlier[:0] = [role, {"content": self._echo}] if self._echo else [role]
         bare = {"index": output.index, "finish_reason": None, "seed": output.seed, "logprobs": None}
         for delta in earlier:
             yield cast(ChatChoice, {**bare, "delta": delta}), 0

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from itertools import chain
+from typing import cast
 
 from ...engine.intake import Intake
 from ...engine.request import PromptLogprobs
@@ -28,7 +29,10 @@ class TextExchange(ChoicesExchange):
 
     def choice(self, part: Part) -> TextChoice:
         echo = self._echoes[part.prompt][0] if part.first else ""
-        return {**part.base, "text": echo + part.output.text, "logprobs": self._logprobs(part)}
+        fields = {**part.base, "text": echo + part.output.text, "logprobs": self._logprobs(part)}
+        if (rows := self.prompt_rows(self.requests[part.prompt], part.scores)) is not None:
+            fields["prompt_logprobs"] = rows
+        return cast(TextChoice, fields)
 
     def chunks(self, part: Part) -> Iterable[tuple[Choice, int]]:
         return [(self.choice(part), len(part.output.token_ids))]
@@ -39,11 +43,13 @@ class TextExchange(ChoicesExchange):
             return None
         request = self.requests[part.prompt]
         echo, echo_offsets = self._echoes[part.prompt]
-        scores = part.scores if part.first and part.scores else PromptLogprobs([], [])
+        echoed = part.first and request.sampling.echo
+        scores = part.scores if echoed and part.scores else PromptLogprobs([], [])
         scored = len(scores.token_logprobs)
         tokens = request.prompt[:scored] + output.token_ids
         values = [*scores.token_logprobs, *output.token_logprobs]
-        rows = zip(tokens, values, chain(scores.top_logprobs, output.top_logprobs), strict=True)
+        likeliest = chain(scores.likeliest(request.sampling.logprobs or 0), output.top_logprobs)
+        rows = zip(tokens, values, likeliest, strict=True)
         tops = (
             None if value is None else self.speller.keyed(top or {}, token, value)
             for token, value, top in rows

@@ -99,6 +99,9 @@ class Endpoint:
     def admit(self, intake: Intake, body: Addressed) -> Exchange:
         """`prepare`, within the limits on a reply's size. A record's request is past those."""
         exchange = self.prepare(intake, body)
+        param = "top_logprobs" if "top_logprobs" in self.body.model_fields else "logprobs"
+        for request in exchange.requests:
+            intake.check_logprobs(request.sampling, param)
         if (max_tokens := limits.shortened(exchange.requests)) is not None:
             exchange = self.prepare(intake, body.model_copy(update={"max_tokens": max_tokens}))
         limits.check_reply(exchange.requests)

@@ -46,6 +46,10 @@ def failed(failure: Failure) -> ApiError:
     return ApiError(400, failure.message, failure.param, "invalid_value")
 
 
+def internal() -> ApiError:
+    return ApiError(500, "internal error; the server's log has the details")
+
+
 def refused(error: RequestError) -> ApiError:
     param = None if error.param == "body" else error.param
     return ApiError(400, str(error), param, error.code or "invalid_value")

@@ -18,9 +18,11 @@ def check_reply(requests: list[Request]) -> None:
     tokens = list(map(_most_tokens, requests))
     if sum(tokens) > MAX_REPLY_TOKENS:
         raise _too_large("max_tokens", f"{sum(tokens)} tokens", MAX_REPLY_TOKENS)
-    tops = sum(n * (each.sampling.logprobs or 0) for n, each in zip(tokens, requests, strict=True))
+    tops = sum(n * (each.sampling.tops_read or 0) for n, each in zip(tokens, requests, strict=True))
     if tops > MAX_REPLY_TOP_LOGPROBS:
-        raise _too_large("logprobs", f"{tops} top logprobs", MAX_REPLY_TOP_LOGPROBS)
+        scored = any(each.sampling.prompt_logprobs is not None for each in requests)
+        param = "prompt_logprobs" if scored else "logprobs"
+        raise _too_large(param, f"{tops} top logprobs", MAX_REPLY_TOP_LOGPROBS)
     if (experts := sum(map(_most_expert_bytes, requests))) > MAX_REPLY_EXPERT_BYTES:
         raise _too_large(
             "return_routed_experts", f"{experts} bytes of experts", MAX_REPLY_EXPERT_BYTES
@@ -32,9 +34,9 @@ def shortened(requests: list[Request]) -> int | None:
     if len(requests) != 1 or requests[0].sampling.max_tokens is not None:
         return None
     [request] = requests
-    tops = request.sampling.logprobs
+    tops = request.sampling.tops_read
     tokens = MAX_REPLY_TOP_LOGPROBS // tops if tops else MAX_REPLY_TOKENS
-    most = tokens // request.sampling.candidates
+    most = max(1, (tokens - _shown_prompt(request)) // request.sampling.candidates)
     if routers := request.routers:
         row = routers.position_bytes * request.sampling.candidates
         most = max(1, min(most, MAX_REPLY_EXPERT_BYTES // row - _routed_prompt(request)))
@@ -42,9 +44,13 @@ def shortened(requests: list[Request]) -> int | None:
 
 
 def _most_tokens(request: Request) -> int:
+    return _shown_prompt(request) + request.max_tokens * request.sampling.candidates
+
+
+def _shown_prompt(request: Request) -> int:
     sampling = request.sampling
-    echoed = len(request.prompt) * sampling.n if sampling.echo else 0
-    return echoed + request.max_tokens * sampling.candidates
+    times = sampling.echo + (sampling.prompt_logprobs is not None)
+    return len(request.prompt) * sampling.n * times
 
 
 def _routed_prompt(request: Request) -> int:

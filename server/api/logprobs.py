@@ -2,7 +2,9 @@
 
 from dataclasses import dataclass
 
+from ...engine.request import likeliest
 from ...engine.text.tokenizer import Tokenizer
+from .replies import RankedLogprob
 
 MINUS_INFINITY = -9999.0  # JSON has none, and this is OpenAI's stand-in
 
@@ -36,3 +38,15 @@ class Speller:
             taken = other != token and (key == own or key in keyed)
             keyed[f"token_id:{other}" if taken else key] = finite(value)
         return keyed
+
+    def ranked(
+        self, top: dict[int, float], count: int, token: int, logprob: float
+    ) -> dict[str, RankedLogprob]:
+        """A prompt's token first, as vLLM has it, and then the first `count` of `top`."""
+        ranks = {other: rank for rank, other in enumerate(top, 1)}
+        return {
+            str(other): RankedLogprob(
+                logprob=finite(value), rank=ranks.get(other), decoded_token=self.spell(other)
+            )
+            for other, value in ({token: logprob} | likeliest(top, count)).items()
+        }

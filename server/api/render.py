@@ -15,7 +15,7 @@ from .endpoint import Event, Stamp, Stream
 from .errors import ApiError
 from .logprobs import Speller
 from .pieces import spread
-from .replies import Choice, UsageShape, usage_shape
+from .replies import Choice, PromptRows, UsageShape, usage_shape
 
 _DONE = Event(b"[DONE]")
 
@@ -73,6 +73,17 @@ class ChoicesExchange(ABC):
         envelope = stamp.envelope(self.id_prefix, self.object_name)
         return {**envelope, "choices": choices, "usage": tally.usage(), **self.heading()}
 
+    def prompt_rows(self, request: Request, scores: PromptLogprobs | None) -> PromptRows | None:
+        """`prompt_logprobs`, if the request asks for them."""
+        if scores is None or (count := request.sampling.prompt_logprobs) is None:
+            return None
+        columns = zip(request.prompt, scores.token_logprobs, scores.top_logprobs, strict=True)
+        rows = (
+            None if value is None else self.speller.ranked(top or {}, count, token, value)
+            for token, value, top in columns
+        )
+        return spread(rows, len(request.prompt), row_weight(request))
+
     def stream(self, stamp: Stamp) -> Stream | None:
         return _Chunks(self, stamp) if self.body.stream else None
 
@@ -80,13 +91,14 @@ class ChoicesExchange(ABC):
         request = self.requests[part.prompt]
         sampling = request.sampling
         shows_prompt = sampling.echo or sampling.return_routed_experts or self.returns_ids
+        shows_prompt |= sampling.scores_prompt
         tokens = len(part.output.token_ids) + len(request.prompt) * shows_prompt
         return max(tokens, 1) * row_weight(request)
 
 
 def row_weight(request: Request) -> int:
     """For `spread`: a token, and its top logprobs."""
-    return 1 + (request.sampling.logprobs or 0)
+    return 1 + (request.sampling.tops_read or 0)
 
 
 def _index(part: Part) -> int:

@@ -66,9 +66,20 @@ class TextLogprobs(TypedDict):
     text_offset: list[int]
 
 
+class RankedLogprob(TypedDict):
+    logprob: float
+    rank: int | None  # from 1; None if it is not among the likeliest that were read
+    decoded_token: str
+
+
+# vLLM's: for each token of a prompt but the first, itself and the likeliest, by their ids.
+PromptRows = Iterable[dict[str, RankedLogprob] | None]
+
+
 class TextChoice(Choice):
     text: str
     logprobs: TextLogprobs | None
+    prompt_logprobs: NotRequired[PromptRows]
 
 
 class TextReply(Envelope):
@@ -123,6 +134,7 @@ class ChatReply(Envelope):
     choices: list[ChatChoice]
     usage: UsageShape
     prompt_token_ids: NotRequired[list[int]]
+    prompt_logprobs: NotRequired[PromptRows]
 
 
 class ScoreShape(TypedDict):
@@ -181,6 +193,12 @@ class Model(TypedDict):
 class Models(TypedDict):
     object: Literal["list"]
     data: list[Model]
+
+
+class Version(TypedDict):
+    version: str
+    system_fingerprint: str
+    fingerprint_parts: dict[str, str]  # the digests that it is made from
 
 
 class Tokens(TypedDict):

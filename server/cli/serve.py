@@ -105,6 +105,9 @@ def serve(
     reasoning_parser: Annotated[
         str | None, flag("REASONING_PARSER", "Model", "auto or a name: always split out reasoning.")
     ] = None,
+    max_logprobs: Annotated[
+        int, flag("MAX_LOGPROBS", "Model", "Top logprobs that a request may ask for, up to 128.")
+    ] = _ENGINE.max_logprobs,
     load_format: Annotated[
         str, flag("LOAD_FORMAT", "Model", "auto, or dummy for random weights from the config.")
     ] = _ENGINE.load_format,

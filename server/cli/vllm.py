@@ -67,7 +67,6 @@ _ADVICE = {
         "--kv-cache-memory-bytes --num-gpu-blocks-override": _Advice("use --kv-cache-tokens"),
         "--limit-mm-per-prompt --mm-processor-kwargs": _Advice("only text is served"),
         "--logprobs-mode": _Advice("send logprobs_mode in each request", ["raw_logprobs"]),
-        "--max-logprobs": _Advice("a request may ask for up to 20", ["20"]),
         "--no-enable-chunked-prefill": _Advice("use a larger --max-num-batched-tokens"),
         "--enable-return-routed-experts": _Advice("send return_routed_experts in each request"),
         "--enable-reasoning": _Advice("use --reasoning-parser auto"),

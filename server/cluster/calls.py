@@ -22,6 +22,7 @@ class Identity:
     max_num_seqs: int
     # Earlier releases' fingerprints covered the files' bytes, so equal identities may differ here.
     earlier: tuple[str, ...] = field(default=(), compare=False)
+    parts: dict[str, str] = field(default_factory=dict, compare=False)  # of the fingerprint
 
 
 @dataclass(frozen=True)

@@ -80,6 +80,7 @@ async def _adopt(
         metrics,
         seed=config.seed,
         earlier_fingerprints=_earlier(identity, identities),
+        fingerprint_parts=identity.parts,
     )
     return service, bridge
 

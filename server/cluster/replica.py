@@ -43,7 +43,9 @@ class Replica:
         intake = await channel.receive_while_starting(reader)
         provenance = await channel.receive_while_starting(reader)
         name = config.served_model_name or engine.model
-        identity = Identity(name, provenance.fingerprint, engine.max_num_seqs, provenance.earlier)
+        identity = Identity(
+            name, provenance.fingerprint, engine.max_num_seqs, provenance.earlier, provenance.parts
+        )
         return cls(identity, intake, streams)
 
     async def generate(self, call: Call) -> AsyncGenerator[list[Update], None]:

@@ -8,7 +8,7 @@ from starlette.exceptions import HTTPException as StarletteError
 from starlette.types import Scope
 
 from ...sampler.errors import RequestError
-from ..api.errors import ApiError, invalid, refused
+from ..api.errors import ApiError, internal, invalid, refused
 from ..api.table import ENDPOINTS
 from .paths import route_path
 
@@ -38,7 +38,7 @@ def _translated(error: Exception, request: Request) -> ApiError:
     if isinstance(error, ApiError):
         return error
     if not isinstance(error, StarletteError):
-        return ApiError(500, "internal error; the server's log has the details")
+        return internal()
     if error.status_code in (404, 405):
         message = f"{error.detail}: {request.method} {request.scope['path']}"
         code = "unknown_url" if error.status_code == 404 else "method_not_allowed"

@@ -57,19 +57,23 @@ class RequireKey:
 
 
 def parse_json(body: bytes) -> Any:
-    """Nesting is measured before parsing, since it is the parse that would take the memory."""
     try:
         text = body.decode("utf-8-sig")
-        brackets = _STRING.sub("", text).encode().translate(None, _NOT_BRACKETS)
-        if len(brackets) > 2 * MAX_JSON_CONTAINERS:
-            raise ApiError(400, f"the body has more than {MAX_JSON_CONTAINERS} arrays and objects")
-        if len(brackets) > MAX_JSON_DEPTH:
-            opens = np.isin(np.frombuffer(brackets, np.uint8), list(b"[{"))
-            if np.cumsum(np.where(opens, 1, -1)).max() > MAX_JSON_DEPTH:
-                raise ApiError(400, f"the body is nested more than {MAX_JSON_DEPTH} deep")
+        check_nesting(text, "the body")
         return json.loads(text)
     except ValueError as error:
         raise ApiError(400, f"the body is not valid JSON: {error}") from None
+
+
+def check_nesting(text: str, subject: str) -> None:
+    """Before parsing, since it is the parse that would take the memory."""
+    brackets = _STRING.sub("", text).encode().translate(None, _NOT_BRACKETS)
+    if len(brackets) > 2 * MAX_JSON_CONTAINERS:
+        raise ApiError(400, f"{subject} has more than {MAX_JSON_CONTAINERS} arrays and objects")
+    if len(brackets) > MAX_JSON_DEPTH:
+        opens = np.isin(np.frombuffer(brackets, np.uint8), list(b"[{"))
+        if np.cumsum(np.where(opens, 1, -1)).max() > MAX_JSON_DEPTH:
+            raise ApiError(400, f"{subject} is nested more than {MAX_JSON_DEPTH} deep")
 
 
 class _GuardedRequest(Request):

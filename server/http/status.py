@@ -1,9 +1,12 @@
-"""The routes that describe the server: its model, its health and its metrics."""
+"""The routes that describe the server: its model, its version, its health and its metrics."""
+
+from importlib import metadata
 
 from fastapi import APIRouter, Response
 from prometheus_client import CONTENT_TYPE_LATEST
 
-from ..api.replies import Model, Models
+from ..api.address import check_name
+from ..api.replies import Model, Models, Version
 from .service import TheService
 
 router = APIRouter()
@@ -16,7 +19,7 @@ async def list_models(service: TheService) -> Models:
 
 @router.get("/v1/models/{name:path}")
 async def retrieve_model(name: str, service: TheService) -> Model:
-    service.check_name(name)
+    check_name(name, service.name)
     return {
         "id": service.name,
         "object": "model",
@@ -24,6 +27,16 @@ async def retrieve_model(name: str, service: TheService) -> Model:
         "owned_by": "isotoken",
         "max_model_len": service.intake.max_model_len,
         "system_fingerprint": service.fingerprint,
+    }
+
+
+@router.get("/version")
+def version(service: TheService) -> Version:
+    """Where two servers' fingerprints differ, their parts tell in what."""
+    return {
+        "version": metadata.version("isotoken"),
+        "system_fingerprint": service.fingerprint,
+        "fingerprint_parts": dict(service.fingerprint_parts),
     }
 
 
