@@ -25,6 +25,7 @@ class Heads:
     kv: int
     width: int
     cap: float | None = None  # a score s becomes cap · tanh(s / cap)
+    has_sinks: bool = False  # which take kernels of their own, for the start-up check to try
 
     @property
     def group(self) -> int:

@@ -91,7 +91,7 @@ class ModelSpec:
     def heads(self) -> Heads:
         """A backend and its cache are made for one shape of attention."""
         [heads] = {layer.mixer.heads for layer in self.layers}
-        return heads
+        return replace(heads, has_sinks=any(layer.mixer.names.sinks for layer in self.layers))
 
     @property
     def routers(self) -> Routers | None:

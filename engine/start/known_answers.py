@@ -17,6 +17,7 @@ KNOWN = {
         "softmax router": "b60573d287a2",
         "FP8 activations": "a61d7a287085",
         "4-bit experts": "72ae2582564e",
+        "sinks": "7cfd31f60e15",
     },
     ("hopper", torch.bfloat16): {
         "norm": "a18d10331891",
@@ -36,6 +37,7 @@ KNOWN = {
         "softmax router": "b60573d287a2",
         "FP8 activations": "5864d14b8010",
         "4-bit experts": "b6a913f75eaf",
+        "sinks": "d1188816a708",
     },
     ("hopper", torch.float16): {
         "norm": "51ada2fa0c92",
@@ -55,5 +57,6 @@ KNOWN = {
         "softmax router": "5dfd3daee730",
         "FP8 activations": "32308736cceb",
         "4-bit experts": "71d143a34a07",
+        "sinks": "3ea1fd7fd2d9",
     },
 }

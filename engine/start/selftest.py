@@ -134,9 +134,13 @@ def _results_of_experts_and_codes(ops: Ops, dtype: torch.dtype) -> Iterator[tupl
     for name, weight in ("FP8 activations", fp8), ("4-bit experts", int4):
         matrix = ops.pack(weight, None, Epilogue("silu", gated=True, limit=1.0), experts)
         yield name, ops.combine(ops.linear_by_expert(x, matrix, routing), routing)
+    qkv = ops.as_rows(noise("qkv", _ROWS, _WIDTH, scale=64).to(ops.device))
+    gain = ops.pack_vector(noise("h", _HEADS.width, scale=64))
+    sinks = ops.pack_vector(noise("sinks", _HEADS.query, scale=128).float())
+    yield "sinks", _attended(ops, qkv, gain, sinks)
 
 
-def _attended(ops: Ops, qkv: Tensor, gain: Tensor) -> Tensor:
+def _attended(ops: Ops, qkv: Tensor, gain: Tensor, sinks: Tensor | None = None) -> Tensor:
     blocks = np.arange(_ROWS // kernels.BLOCK, dtype=np.int32)
     zero = np.zeros(1, np.int32)
     layout = BatchFormat(ops.tiling, 1, _ROWS)
@@ -145,7 +149,7 @@ def _attended(ops: Ops, qkv: Tensor, gain: Tensor) -> Tensor:
     angles = torch.from_numpy(Rope(1e4, _HEADS.width).table(_HEADS.width, _ROWS)).to(ops.device)
     cache = ops.new_cache(1, len(blocks)).layer(0)
     ops.rope_and_cache(qkv, angles, HeadNorms(gain, gain, 1e-6), cache, batch)
-    return ops.attend(qkv, cache, batch, AttentionSpec(0.2, window=300))
+    return ops.attend(qkv, cache, batch, AttentionSpec(0.2, 300, sinks))
 
 
 def _drawn(ops: Ops, logits: Tensor) -> Tensor:

@@ -99,10 +99,13 @@ def admitted_attention(
     length = _ATTENTION_LENGTH
     generator = torch.Generator(like.device).manual_seed(0)
     count = max(2, -(-_ATTENTION_OUTPUTS // (length * heads.query * heads.width)))
+    sinks = None
+    if heads.has_sinks:
+        sinks = 4 * torch.randn(heads.query, generator=generator, device=like.device)
     trials = [
         (
             *_attention_inputs(heads, like, generator, cancel=i == 0),
-            AttentionSpec(heads.width**-0.5, window),
+            AttentionSpec(heads.width**-0.5, window, sinks),
         )
         for i, window in enumerate([NO_WINDOW] * count + [_ATTENTION_WINDOW])
     ]

@@ -76,7 +76,8 @@ def _epilogue(
     pieces = tl.cdiv(width, PIECE)
     row = tl.program_id(0) // pieces
     first = tl.program_id(0) % pieces * PIECE
-    rows, columns = row + tl.zeros((1, 1), tl.int64), first + tl.arange(0, PIECE)[None, :]
+    rows = row + tl.zeros((1, 1), tl.int64)
+    columns = first + tl.arange(0, PIECE)[None, :]
     piece = tl.load(x + rows * x_stride + columns, columns < width, 0)
     targets = out + rows * out_stride
     store_with_epilogue(piece, targets, True, first, width, bias, EPILOGUE)

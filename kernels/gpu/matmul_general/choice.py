@@ -42,6 +42,7 @@ _FP8 = (
     Tile(128, 128, 128, warps=8, stages=4),
 )
 _LIBRARY_FROM = 128  # rows, from which cuBLASLt, or unpacking the whole matrix, may pay
+_TELLING = 2**19  # outputs, among which a library's other order of summing is sure to show
 
 
 @dataclass(frozen=True)
@@ -103,7 +104,7 @@ def candidates(like: Matrix, x: Tensor, chosen: int, rows: int) -> list[Product]
 
         products += _near(tiles_hopper.tiles(like), rows)
     products = products or [*filter(None, (tile.fitted(x, like) for tile in near))]
-    if like.experts is None and rows >= _LIBRARY_FROM:
+    if like.experts is None and rows >= _LIBRARY_FROM and rows * like.outputs >= _TELLING:
         if not _has_fp8_inputs(like):
             products += map(Unpacked, matmul.candidates(like, x.dtype, max(rows, 1024)))
         elif _suits_cublaslt(like):
