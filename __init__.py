@@ -4,12 +4,13 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from .engine.llm import LLM, GenerationError, Result
+    from .engine.llm import GenerationError, Result
     from .engine.ranks.group import RankLost
     from .engine.request import ChoiceScore, Completion, Selection, ToolCall
     from .kernels.errors import StartupError
     from .sampler.errors import RequestError
     from .sampler.params import SamplingParams
+    from .server.llm import LLM
 
 __all__ = [
     "LLM",
@@ -26,7 +27,7 @@ __all__ = [
 ]
 
 _HOMES = {
-    "LLM": ".engine.llm",
+    "LLM": ".server.llm",
     "ChoiceScore": ".engine.request",
     "Completion": ".engine.request",
     "GenerationError": ".engine.llm",

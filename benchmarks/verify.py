@@ -1,5 +1,7 @@
 """How much faster a long reply is verified than it was generated, each alone on the engine.
 
+It also times `diff` as a multiple of `verify`, whose target is 1.3 at most.
+
 With no --shape, this runs SmolLM2 on the CPU. With one, it runs random weights on any device.
 `benchmarks.replay` times a CPU that follows a GPU's arithmetic.
 """
@@ -17,9 +19,11 @@ from isotoken.server.api.bodies import CompletionBody
 from isotoken.server.api.completions import ENDPOINT
 from isotoken.server.api.endpoint import Stamp
 from isotoken.server.api.pieces import encoded
+from isotoken.server.diff.measure import measure as contrast
+from isotoken.server.lines import read_lines
+from isotoken.server.record.format import record_on
 from isotoken.server.record.journal import Journal
 from isotoken.server.record.recorder import Recorder
-from isotoken.server.verify.lines import read_lines, record_on
 from isotoken.server.verify.recompute import recompute
 from isotoken.server.verify.verdict import Outcome
 
@@ -44,6 +48,9 @@ _COLUMNS = {
     "verify": ("verify, s", ".3f"),
     "ratio": ("times as fast", ".1f"),
     "least": ("least", ".1f"),
+    "nowhere": ("diff / verify: no change", ".2f"),
+    "start": ("at the start", ".2f"),
+    "middle": ("in the middle", ".2f"),
 }
 
 
@@ -53,7 +60,7 @@ def generate(llm: LLM, config: EngineConfig, body: CompletionBody, file: Path) -
     began = time.perf_counter()
     results = []
     exchange = ENDPOINT.prepare(engine.intake, body)
-    engine.add(*exchange.requests)
+    engine.add(*Recorder.audited(exchange.requests))
     while engine.busy:
         results += engine.step()
     elapsed = time.perf_counter() - began
@@ -72,16 +79,34 @@ def verify(llm: LLM, file: Path) -> float:
     return time.perf_counter() - began
 
 
+def diff(llm: LLM, file: Path, changed: int | None) -> float:
+    """The record's token at `changed` is replaced, which is what another model would amount to."""
+    began = time.perf_counter()
+    with file.open("rb") as records:
+        [line] = read_lines(records)
+    record = record_on(line)
+    if changed is not None:
+        record.drawn_token_ids[0][0][changed] ^= 1
+    [change] = contrast(llm.engine, [(line, record)])
+    assert change.candidates[0].first_divergence == changed, change
+    return time.perf_counter() - began
+
+
 def measure(llm: LLM, config: EngineConfig, body: CompletionBody, runs: int) -> Row:
     pairs = []
+    places = {"nowhere": None, "start": 0, "middle": body.max_tokens // 2}
+    diffs: dict[str, list[float]] = {name: [] for name in places}
     for _ in range(runs):  # in turns, since a shared machine's speed drifts
         with tempfile.TemporaryDirectory() as folder:
             file = Path(folder, "records.jsonl")
             pairs.append((generate(llm, config, body, file), verify(llm, file)))
+            for name, place in places.items():
+                diffs[name].append(diff(llm, file, place) / pairs[-1][1])
     generating, verifying = map(statistics.median, zip(*pairs, strict=True))
     ratios = [slow / fast for slow, fast in pairs]
     ratio = statistics.median(ratios)
-    return {"generate": generating, "verify": verifying, "ratio": ratio, "least": min(ratios)}
+    row = {"generate": generating, "verify": verifying, "ratio": ratio, "least": min(ratios)}
+    return row | {name: statistics.median(times) for name, times in diffs.items()}
 
 
 def main(shape: str | None = None, tokens: int = 1000, runs: int = 3) -> None:

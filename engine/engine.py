@@ -15,6 +15,7 @@ from .schedule.sequence import Sequence, Span
 from .speculation.speculator import Speculator
 from .stats import Milestones, Stats
 from .tasks.beam import BeamSearch
+from .tasks.contrast import Contrast
 from .tasks.generate import Generate
 from .tasks.replay import Replay
 from .tasks.score import Score
@@ -124,6 +125,8 @@ class Engine:
         kit = Toolkit(intake.tokenizer, intake.vocabulary, intake.grammars, self.speculator)
         if request.sampling.beam_width > 1:
             return BeamSearch(request, salt, kit)
+        if request.follow is not None:
+            return Contrast(request, salt, kit)
         return (Generate if request.claims is None else Replay)(request, salt, kit)
 
     def _launch(self) -> None:

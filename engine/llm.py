@@ -36,6 +36,15 @@ class Result:
     prompt_top_logprobs: list[dict[int, float] | None] | None = None
 
 
+@dataclass(frozen=True)
+class Asked:
+    """What the caller gave for one request."""
+
+    subject: Prompt | Chat
+    params: SamplingParams | None = None
+    place: int = 0  # among the prompts that share `params`
+
+
 class GenerationError(RuntimeError):
     """Some prompts failed while running. `results` has the others, and None for those."""
 
@@ -71,7 +80,7 @@ class LLM:
         listed = _listed(prompts)
         samplings = _samplings(sampling_params, len(listed))
         requests = self.engine.intake.requests(listed, samplings)
-        updates = self._run(requests)
+        updates = self._answers(requests, _asked(listed, sampling_params))
         return _unless_failed(list(map(self._result, listed, requests, updates)), updates)
 
     def chat(
@@ -114,7 +123,8 @@ class LLM:
 
         samplings = _samplings(sampling_params, len(chats))
         turns = each("conversation", turn_after, chats, samplings)
-        updates = self._run([turn.request for turn in turns])
+        asked = _asked([turn.chat for turn in turns], sampling_params)
+        updates = self._answers([turn.request for turn in turns], asked)
         return _unless_failed(list(map(_answer, turns, samplings, updates)), updates)
 
     def select(
@@ -132,7 +142,7 @@ class LLM:
             prompt, fields = None, {"messages": prompt, **fields}
         check_count(fields.get("messages"))
         question = Question.checked(prompt=prompt, choices=choices, method=method, **fields)
-        [update] = self._run([self.engine.intake.select_request(question)])
+        [update] = self._answers([self.engine.intake.select_request(question)], [Asked(question)])
         if update.failure is not None:
             raise GenerationError(update.failure.message, [None])
         assert update.selection is not None
@@ -152,6 +162,10 @@ class LLM:
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+    def _answers(self, requests: list[Request], asked: list[Asked]) -> list[Update]:
+        """`isotoken.LLM` extends this, to record what was asked."""
+        return self._run(requests)
 
     def _run(self, requests: list[Request]) -> list[Update]:
         for request in requests:
@@ -232,6 +246,14 @@ def _listed(prompts: Any) -> list[Prompt]:
         if not isinstance(prompt, str | list):
             raise RequestError("prompt", f"must be text or token ids, not {type(prompt).__name__}")
     return listed
+
+
+def _asked(
+    subjects: Sequence[Prompt | Chat], given: SamplingParams | Sequence[SamplingParams] | None
+) -> list[Asked]:
+    if given is None or isinstance(given, SamplingParams):
+        return [Asked(subject, given, place) for place, subject in enumerate(subjects)]
+    return list(map(Asked, subjects, given))
 
 
 def _samplings(

@@ -44,6 +44,8 @@ class Request:
     stages: Stages | None = None  # these take the place of `sampling.grammar`
     call: int | None = None  # requests with the same one queue together; calls take turns
     routers: Routers | None = None  # the model's, if the request asks what they chose
+    audited: bool = False  # its last update has `drawn_logprobs`, whatever the sampling asks for
+    follow: int | None = None  # tokens to draw after departing from a claim; see `Contrast`
 
     @property
     def sequences(self) -> int:
@@ -146,6 +148,9 @@ class Update:
     failure: Failure | None = None
     selection: Selection | None = None
     candidates: list[list[int]] | None = None  # if they were ranked: the tokens of each, unranked
+    # If audited: for each candidate, unranked, its tokens' raw logprobs. A beam's are processed.
+    drawn_logprobs: list[list[float]] | None = None
+    claim_logprobs: list[list[float]] | None = None  # from `Contrast`: those of each claim
 
     @property
     def last(self) -> bool:

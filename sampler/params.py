@@ -253,6 +253,13 @@ class SamplingParams(Options):
                 _check_prompt_scores(sampling)
         return samplings
 
+    def given_for(self, prompt: int) -> dict[str, Any]:
+        """The fields that were given, as a request for that prompt alone would have them."""
+        return {
+            name: value[prompt] if isinstance(value, list) and name not in _SHARED else value
+            for name, value in self.model_dump(exclude_unset=True).items()
+        }
+
     def _column(self, name: str, prompts: int) -> list[Any]:
         value = getattr(self, name)
         if name == "stop" and isinstance(value, str):

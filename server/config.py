@@ -16,6 +16,7 @@ class ServerConfig:
     max_queued_requests: int = 8192
     drain_seconds: float = 30.0
     record: str | None = None
+    record_metadata: bool = False
     seed: int | None = None  # for a request that has none in its body or its X-Seed header
     allowed_origins: tuple[str, ...] = ()
     root_path: str = ""

@@ -109,7 +109,9 @@ async def _connect(
     name = config.served_model_name or engine.model
     metrics = Metrics(name)
     bridge = Bridge(streams, metrics, engine.max_num_seqs + config.max_queued_requests)
-    recorder = Recorder(journal, engine, intake, provenance) if journal else None
+    recorder = None
+    if journal is not None:
+        recorder = Recorder(journal, engine, intake, provenance, config.record_metadata)
     service = Service(
         name,
         provenance.fingerprint,

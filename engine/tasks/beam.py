@@ -90,7 +90,9 @@ class BeamSearch(Task):
         outputs = [self._prompt.report(choice, i) for i, choice in enumerate(self._results())]
         drawn = sum(len(output.token_ids) for output in outputs)
         usage = Usage(len(self.request.prompt), drawn, self.cached_tokens)
-        return Update(self.request.id, outputs, self._prompt.scores(), usage)
+        logprobs = [choice.raw_logprobs for choice in self._results()]
+        last = Update(self.request.id, outputs, self._prompt.scores(), usage)
+        return replace(last, drawn_logprobs=logprobs) if self.request.audited else last
 
     def _next_round(self) -> list[Sequence]:
         parents = list(self._live)

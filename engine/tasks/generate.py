@@ -36,7 +36,10 @@ class Generate(Task):
                 self._speculator.add(sequence, self.sampling(sequence))
 
     def sampling(self, sequence: Sequence) -> Sampling:
-        return replace(self.request.sampling, seed=self._choices[sequence].seed or 0)
+        sampling = replace(self.request.sampling, seed=self._choices[sequence].seed or 0)
+        if self.request.audited and sampling.logprobs is None:
+            return replace(sampling, logprobs=0, logprobs_mode="raw")
+        return sampling
 
     def rule(self, sequence: Sequence) -> Guide | Ban | None:
         course = self._choices[sequence].course
@@ -84,7 +87,9 @@ class Generate(Task):
         drawn = [choice.tokens for choice in self._choices.values()]
         usage = Usage(len(request.prompt), sum(map(len, drawn)), self.cached_tokens)
         candidates = drawn if request.sampling.ranked else None
-        return Update(request.id, outputs, self._prompt.scores(), usage, candidates=candidates)
+        logprobs = [choice.raw_logprobs for choice in self._choices.values()]
+        last = Update(request.id, outputs, self._prompt.scores(), usage, candidates=candidates)
+        return replace(last, drawn_logprobs=logprobs) if request.audited else last
 
     def _finish(self, sequence: Sequence) -> list[Sequence]:
         sequence.finish()

@@ -11,7 +11,7 @@ from dataclasses import replace
 from ...sampler.reading import Reading
 from ..grammar.guide import Guide
 from ..request import Request
-from ..schedule.sequence import Sequence, common_length
+from ..schedule.sequence import Sequence
 from .generate import Generate
 from .task import Toolkit
 
@@ -34,15 +34,21 @@ class Replay(Generate):
         tokens = self._choices[sequence].tokens
         if sequence.finished or len(tokens) == before:
             return ended
-        if before + common_length(tokens[before:], self._claims[sequence][before:]) < len(tokens):
-            return self._finish(sequence)
+        if tokens != self._claims[sequence][: len(tokens)]:
+            return self._departs(sequence)
         self._guess(sequence, len(tokens))
         return ()
+
+    def _departs(self, sequence: Sequence) -> list[Sequence]:
+        return self._finish(sequence)
+
+    def _most_guesses(self, claim: list[int]) -> int:
+        return _GUESSES
 
     def _guess(self, sequence: Sequence, drawn: int) -> None:
         claim = self._claims[sequence]
         # Nothing is drawn after the last token, so it need not be computed.
-        guesses = claim[drawn : min(drawn + _GUESSES, max(len(claim) - 1, 0))]
+        guesses = claim[drawn : min(drawn + self._most_guesses(claim), max(len(claim) - 1, 0))]
         if course := self._choices[sequence].course:
             guesses = course.within_stage(guesses)
             if isinstance(course.rule, Guide):

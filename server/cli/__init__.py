@@ -6,6 +6,7 @@ from typing import Annotated
 import typer
 
 from .check import check
+from .diff import diff
 from .flags import Sectioned
 from .serve import ServeCommand, serve
 from .verify import verify
@@ -21,6 +22,7 @@ app = typer.Typer(
 app.command(cls=ServeCommand)(serve)
 app.command(cls=Sectioned)(check)
 app.command(cls=Sectioned)(verify)
+app.command(cls=Sectioned)(diff)
 
 
 def _show_version(asked: bool) -> None:

@@ -65,6 +65,9 @@ def serve(
         str | None,
         flag("RECORD", "Server", "Append each request and its reply, for verify.", metavar="FILE"),
     ] = None,
+    record_metadata: Annotated[
+        bool, flag("RECORD_METADATA", "Server", "Records keep the fields user and metadata.")
+    ] = False,
     seed: Annotated[
         int | None,
         flag("SEED", "Server", "For requests that bring none.", min=-(2**63), max=2**64 - 1),
@@ -155,6 +158,8 @@ def serve(
     # Typer takes an empty variable for an unset one, which would open the server to all.
     if not (os.environ.get("ISOTOKEN_API_KEY", "unset") if api_key is None else api_key).strip():
         fail("the API key is empty; leave it unset to serve without one", status=1)
+    if record_metadata and record is None:
+        fail("--record-metadata needs --record", status=2)
     try:
         given["allowed_origins"] = origins(allowed_origins)
         given["root_path"] = path_prefix(root_path)

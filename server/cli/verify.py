@@ -1,12 +1,12 @@
 """`isotoken verify`."""
 
-import sys
 from typing import Annotated
 
 import typer
 
 from ...engine.config import EngineConfig
 from ...kernels.errors import StartupError
+from ..lines import open_lines
 from .flags import (
     Device,
     EnforceEager,
@@ -24,7 +24,13 @@ _ENGINE = EngineConfig()
 
 
 def verify(
-    file: Annotated[str, typer.Argument(help="Written by serve --record; - is standard input.")],
+    file: Annotated[str, typer.Argument(help="Written by --record; - is standard input.")],
+    as_json: Annotated[
+        bool, flag("VERIFY_JSON", "Report", "Print one JSON object, and nothing else.", "--json")
+    ] = False,
+    excerpt: Annotated[
+        bool, flag("VERIFY_EXCERPT", "Sample", "Lines may be missing or out of order.", "--excerpt")
+    ] = False,
     sample: Annotated[
         int | None, flag("VERIFY_SAMPLE", "Sample", "Check this many records, at random.", min=1)
     ] = None,
@@ -51,19 +57,19 @@ def verify(
 ) -> None:
     """Recompute recorded replies.
 
-    Exits 0 if every one matches, and 1 if not.
+    Exits 0 if every one matches and no chain is broken, and 1 if not.
     """
     given = {name: value for name, value in locals().items() if value is not None}
-    for name in "file", "sample", "seed":
+    for name in "file", "as_json", "excerpt", "sample", "seed":
         given.pop(name, None)
     if seed is not None and sample is None:
         fail("--seed chooses a sample, so it needs --sample", status=2)
     try:
         EngineConfig.checked(**given)
-        with sys.stdin.buffer if file == "-" else open(file, "rb") as records:
+        with open_lines(file) as records:
             from ..verify.run import verify
 
-            matched = verify(records, given, sample=sample, seed=seed)
+            matched = verify(records, given, sample, seed, excerpt, as_json)
     except (StartupError, OSError) as error:
         fail(str(error), status=1)
     raise typer.Exit(0 if matched else 1)

@@ -5,9 +5,10 @@ The event loop renders no more than a chunk at a time, so a large reply holds up
 """
 
 import asyncio
-from collections.abc import AsyncIterator, Iterable, Iterator
+from collections.abc import AsyncIterator, Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from itertools import chain
+from typing import Any
 
 from fastapi import Response
 from starlette.concurrency import run_in_threadpool
@@ -33,9 +34,17 @@ _RENDERER = ThreadPoolExecutor(1, "render")
 
 class Reply(Response):
     def __init__(
-        self, service: Service, endpoint: Endpoint, exchange: Exchange, stamp: Stamp, arrived: float
+        self,
+        service: Service,
+        endpoint: Endpoint,
+        exchange: Exchange,
+        stamp: Stamp,
+        arrived: float,
+        sent: Mapping[str, Any] | None = None,
     ) -> None:
+        """`sent` is the body as it came."""
         super().__init__()
+        self._sent = sent
         self._service = service
         self._endpoint = endpoint
         self._exchange = exchange
@@ -43,7 +52,10 @@ class Reply(Response):
         self._arrived = arrived
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        with self._service.bridge.submit(self._exchange.requests, self._arrived) as news:
+        requests = self._exchange.requests
+        if recorder := self._service.recorder:
+            requests = recorder.audited(requests)
+        with self._service.bridge.submit(requests, self._arrived) as news:
             stream = self._exchange.stream(self._stamp)
             answer = self._stream(stream, news, send) if stream else self._whole(news, send)
             working = asyncio.create_task(answer)
@@ -104,7 +116,9 @@ class Reply(Response):
         assert recorder is not None
         reply = [chunk async for chunk in self._rendered(results)]
         try:
-            await run_in_threadpool(recorder.keep, self._endpoint, self._exchange, results, reply)
+            await run_in_threadpool(
+                recorder.keep, self._endpoint, self._exchange, results, reply, self._sent
+            )
         except ApiError:
             self._service.metrics.failed.inc(len(self._exchange.requests))
             raise

@@ -58,7 +58,7 @@ def _add_route(endpoint: Endpoint) -> None:
         service.bridge.check_room()  # before the work of validating and tokenising
         exchange = await off_the_loop(request, partial(_admitted, endpoint, fields, seed, service))
         stamp = Stamp(service.name, service.fingerprint)
-        return Reply(service, endpoint, exchange, stamp, arrived)
+        return Reply(service, endpoint, exchange, stamp, arrived, fields)
 
     router.add_api_route(
         endpoint.path,

@@ -5,12 +5,14 @@ type of the engine's, and a change takes a new version, unless it adds an option
 read is not trusted.
 """
 
+import base64
 import json
-from collections import Counter
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator
+import numpy as np
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, field_validator
 
 from ...engine.request import Request, Update
 from ...engine.text.template import is_template
@@ -19,6 +21,8 @@ from ..api.bodies import Addressed
 from ..api.endpoint import Endpoint, Exchange
 from ..api.pieces import PIECE, encoded, spread
 from ..api.table import ENDPOINTS
+from ..lines import Line, LineError
+from .chain import Link
 
 VERSION = 2
 
@@ -26,8 +30,21 @@ Mode = Literal["portable", "deterministic", "unchecked"]
 _Ids = Annotated[list[int], Field(fail_fast=True)]
 
 
-class RecordError(ValueError):
-    """A line is no record that this release can read."""
+def _packed(logprobs: list[float]) -> str:
+    """They are fp32, so this keeps every bit, in a quarter of the room of their digits."""
+    return base64.b64encode(np.array(logprobs, "<f4").tobytes()).decode()
+
+
+def _unpacked(text: object) -> list[float]:
+    if not isinstance(text, str):
+        raise ValueError("must be base64")
+    logprobs = np.frombuffer(base64.b64decode(text, validate=True), "<f4")
+    if not (logprobs < np.inf).all():
+        raise ValueError("holds a value that is no logprob")
+    return list(logprobs.tolist())
+
+
+_Logprobs = Annotated[list[float], BeforeValidator(_unpacked)]
 
 
 class _Stored(BaseModel):
@@ -69,6 +86,11 @@ class Record(_Stored):
     prompt_token_ids: Annotated[list[_Ids], Field(fail_fast=True)]  # [prompts, tokens]
     drawn_token_ids: Annotated[list[list[_Ids]], Field(fail_fast=True)]  # [prompts, candidates, _]
     reply: dict[str, Any]
+    # From version 2 on, and optional.
+    drawn_logprobs: list[list[_Logprobs]] | None = None  # as `drawn_token_ids`
+    user: Any = None
+    metadata: Any = None
+    chain: Link | None = None
 
     @field_validator("route")
     @classmethod
@@ -82,32 +104,24 @@ class Record(_Stored):
         return ENDPOINTS[self.route]
 
     @classmethod
-    def parse(cls, line: bytes) -> Self:
-        try:
-            fields = json.loads(line.decode("utf-8-sig"), object_pairs_hook=_unambiguous)
-        except json.JSONDecodeError as error:
-            problem = f"{error.msg.removesuffix(' at')} at column {error.pos + 1}"
-            raise RecordError(f"not JSON, or cut short: {problem}") from None
-        except UnicodeDecodeError as error:
-            raise RecordError(f"not UTF-8, at byte {error.start + 1}") from None
-        except (ValueError, RecursionError) as error:
-            raise RecordError(str(error)) from None
-        version = fields.get("version") if isinstance(fields, dict) else None
+    def parse(cls, fields: dict[str, Any]) -> Self:
+        """Raises LineError, as `body` does."""
+        version = fields.get("version")
         if type(version) is not int or version < 1:
-            raise RecordError("not a record: it has no format version")
+            raise LineError("not a record: it has no format version")
         if version > VERSION:
             known = f"this release reads up to version {VERSION}; upgrade isotoken"
-            raise RecordError(f"its format is version {version}, and {known}")
+            raise LineError(f"its format is version {version}, and {known}")
         try:
             return cls.model_validate(fields)
         except ValidationError as error:
-            raise RecordError(str(first_problem(error.errors()))) from None
+            raise LineError(str(first_problem(error.errors()))) from None
 
     def body(self) -> Addressed:
         try:
             return self.endpoint.body.model_validate(self.request)
         except ValidationError as error:
-            raise RecordError(f"request.{first_problem(error.errors())}") from None
+            raise LineError(f"request.{first_problem(error.errors())}") from None
 
 
 @dataclass(frozen=True)
@@ -120,14 +134,19 @@ class Origin:
     fingerprint_parts: dict[str, str]
 
 
-def record_line(
+def record_on(line: Line) -> Record:
+    return Record.parse(line.fields())
+
+
+def record_pieces(
     origin: Origin,
     endpoint: Endpoint,
     exchange: Exchange,
     results: list[Update],
     reply: list[bytes],
+    labels: Mapping[str, Any],
 ) -> list[bytes]:
-    """In pieces, as `reply` is. `results` has one update for each request, in any order."""
+    """All but its link. `results` has one update for each request, in any order."""
     request = exchange.body.model_dump(exclude_unset=True)
     if endpoint.takes_seed:
         seeds = [each.sampling.seed for each in exchange.requests]
@@ -140,11 +159,16 @@ def record_line(
         "fingerprint_parts": origin.fingerprint_parts,
         "route": endpoint.path,
         "request": request,
+        **labels,
     }
     line = [json.dumps(fields, separators=(",", ":")).removesuffix("}").encode()]
-    for name, rows in token_ids(exchange.requests, results).items():
+    columns = token_ids(exchange.requests, results)
+    if any(update.drawn_logprobs for update in results):
+        prompts = drawn_logprobs(exchange.requests, results)
+        columns["drawn_logprobs"] = [list(map(_packed, candidates)) for candidates in prompts]
+    for name, rows in columns.items():
         line += f',"{name}":'.encode(), *encoded(spread(rows, len(rows), weight=PIECE))
-    return [*line, b',"reply":', *reply, b"}\n"]
+    return [*line, b',"reply":', *reply, b"}"]
 
 
 def token_ids(requests: list[Request], results: list[Update]) -> dict[str, list[Any]]:
@@ -158,10 +182,10 @@ def token_ids(requests: list[Request], results: list[Update]) -> dict[str, list[
     }
 
 
-def _unambiguous(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    """Parsers disagree on a repeated key, so a reader might see a value that was never checked."""
-    fields = dict(pairs)
-    if len(fields) < len(pairs):
-        [(key, _)] = Counter(key for key, _ in pairs).most_common(1)
-        raise ValueError(f"the key {key!r} is repeated")
-    return fields
+def drawn_logprobs(requests: list[Request], results: list[Update]) -> list[list[list[float]]]:
+    """Shaped as `drawn_token_ids`, if the requests were audited."""
+    by_id = {
+        update.request_id: update.drawn_logprobs or [[] for _ in update.outputs]
+        for update in results
+    }
+    return [by_id[request.id] for request in requests]

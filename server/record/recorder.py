@@ -1,15 +1,19 @@
 """`--record`: a reply that cannot be recorded is not delivered."""
 
+import json
 import logging
+from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from ...engine.config import EngineConfig
 from ...engine.fingerprint import Provenance
 from ...engine.intake import Intake
-from ...engine.request import Update
+from ...engine.request import Request, Update
 from ..api.endpoint import Endpoint, Exchange
 from ..api.errors import ApiError
-from .format import Origin, Setup, record_line
+from .format import Origin, Setup, record_pieces
 from .journal import Journal
 
 _log = logging.getLogger(__name__)
@@ -17,8 +21,14 @@ _log = logging.getLogger(__name__)
 
 class Recorder:
     def __init__(
-        self, journal: Journal, config: EngineConfig, intake: Intake, provenance: Provenance
+        self,
+        journal: Journal,
+        config: EngineConfig,
+        intake: Intake,
+        provenance: Provenance,
+        metadata: bool = False,
     ) -> None:
+        self._labels = ("user", "metadata") if metadata else ()
         self._journal = journal
         template = None if config.chat_template is None else intake.chat_template
         setup = Setup(
@@ -38,11 +48,23 @@ class Recorder:
             _findable(config.model), setup, provenance.fingerprint, provenance.parts
         )
 
+    @staticmethod
+    def audited(requests: list[Request]) -> list[Request]:
+        """What to give the engine, so that its updates have all that a record holds."""
+        return [replace(request, audited=True) for request in requests]
+
     def keep(
-        self, endpoint: Endpoint, exchange: Exchange, results: list[Update], reply: list[bytes]
+        self,
+        endpoint: Endpoint,
+        exchange: Exchange,
+        results: list[Update],
+        reply: list[bytes],
+        sent: Mapping[str, Any] | None = None,
     ) -> None:
-        """`reply` is JSON in pieces. Blocks until the record is on the disk."""
-        line = record_line(self._origin, endpoint, exchange, results, reply)
+        """`reply` is JSON in pieces, and `sent` the body as it came. Blocks until it is written."""
+        labels = {name: sent[name] for name in self._labels if sent and sent.get(name) is not None}
+        labels = json.loads(json.dumps(labels), parse_constant=str)  # Python lets a NaN in
+        line = record_pieces(self._origin, endpoint, exchange, results, reply, labels)
         try:
             self._journal.append(*line)
         except OSError as error:

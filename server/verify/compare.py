@@ -12,7 +12,7 @@ _LONGEST = 60  # characters of a value that are shown
 
 
 def first_difference(record: Record, ids: Mapping[str, Any], reply: dict[str, Any]) -> str | None:
-    """Causes come before their effects: the prompts, then the draws, and then the reply."""
+    """The plainest comes first: the prompts, the draws, the reply and the logprobs."""
     recorded = record.reply
     if record.version == 1:
         reply = _as_version_1(reply, record.request)
@@ -24,6 +24,7 @@ def first_difference(record: Record, ids: Mapping[str, Any], reply: dict[str, An
         or _token_difference(record.drawn_token_ids, ids["drawn_token_ids"])
         or difference("drawn_token_ids", record.drawn_token_ids, ids["drawn_token_ids"])
         or difference("reply", recorded, reply)
+        or _logprob_difference(record.drawn_logprobs, ids["drawn_logprobs"])
     )
 
 
@@ -51,6 +52,10 @@ def _token_difference(recorded: list[list[list[int]]], drawn: list[list[list[int
                 place = f"token {index} (prompt {prompt}, candidate {candidate})"
                 return _contrast(place, _at(theirs, index), _at(ours, index))
     return None
+
+
+def _logprob_difference(recorded: Any, computed: list[list[list[float]]]) -> str | None:
+    return None if recorded is None else difference("drawn_logprobs", recorded, computed)
 
 
 def _as_version_1(reply: dict[str, Any], request: Mapping[str, Any]) -> dict[str, Any]:

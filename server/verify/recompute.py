@@ -12,10 +12,12 @@ from ...engine.request import Update
 from ...sampler.errors import RequestError
 from ..api.endpoint import Exchange, Stamp
 from ..api.pieces import encoded
+from ..lines import Line, LineError
 from ..offline import Job, answers
-from ..record.format import Record, RecordError, token_ids
+from ..record.format import Record, drawn_logprobs, token_ids
+from ..record.recorder import Recorder
 from .compare import first_difference
-from .verdict import Line, Outcome, Verdict
+from .verdict import Outcome, Verdict
 
 
 def recompute(engine: Engine, records: Iterable[tuple[Line, Record]]) -> Iterator[Verdict]:
@@ -30,14 +32,16 @@ def _job(engine: Engine, line: Line, record: Record) -> Job[Verdict]:
             if recorded is not None and not engine.provenance.accepts(recorded):
                 detail = f"recorded {recorded}, but here it is {engine.fingerprint}"
                 detail += _advice(record, engine.provenance.parts)
-                return _settled(line.verdict(Outcome.FINGERPRINT, detail))
+                return _settled(Verdict.on(line, Outcome.FINGERPRINT, detail))
         exchange = record.endpoint.prepare(engine.intake, body.unstreamed())
-    except RecordError as error:
-        return _settled(line.verdict(Outcome.UNREADABLE, str(error)))
+    except LineError as error:
+        return _settled(Verdict.on(line, Outcome.UNREADABLE, str(error)))
     except RequestError as error:
-        return _settled(line.verdict(Outcome.NOT_RUN, f"the request is refused: {error}"))
+        return _settled(Verdict.on(line, Outcome.NOT_RUN, f"the request is refused: {error}"))
     claims = iter(record.drawn_token_ids)
     requests = [engine.intake.replay(request, next(claims, [])) for request in exchange.requests]
+    if record.drawn_logprobs is not None:
+        requests = Recorder.audited(requests)
     return Job(requests, line.size, partial(_verdict, line, record, exchange))
 
 
@@ -59,9 +63,10 @@ def _verdict(line: Line, record: Record, exchange: Exchange, results: list[Updat
     else:
         reply = exchange.whole(Stamp(record.model, record.system_fingerprint), results)
         ids = token_ids(exchange.requests, results)
+        ids["drawn_logprobs"] = drawn_logprobs(exchange.requests, results)
         found = first_difference(record, ids, json.loads(b"".join(encoded(reply))))
     if found is None:
-        return line.verdict(Outcome.MATCH)
+        return Verdict.on(line, Outcome.MATCH)
     if record.setup.mode == "unchecked":
         found += " (it was served with --no-deterministic, which promises nothing)"
-    return line.verdict(Outcome.DIFFERENT, found)
+    return Verdict.on(line, Outcome.DIFFERENT, found)

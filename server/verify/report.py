@@ -1,60 +1,52 @@
-"""What `verify` prints: a line for each record that does not match, and then a count."""
+"""What `verify` prints: a line for each finding and then a count, or all that as one object."""
 
-import sys
+import json
 from collections import Counter
-from collections.abc import Iterator
-from contextlib import contextmanager
+from typing import Any
 
-from rich.console import Console
-from rich.progress import Progress, TextColumn
-
+from .sample import Sample
+from .terminal import harmless
 from .verdict import Outcome, Verdict
-
-_LONGEST = 600  # characters of a detail, which may quote the record
 
 
 class Report:
-    def __init__(self, size: int) -> None:
-        """`size` is the file's, or 0 for a pipe."""
+    def __init__(self, as_json: bool) -> None:
+        self._as_json = as_json
         self._counts: Counter[Outcome] = Counter()
-        console = Console(stderr=True)
-        self._bar = Progress(
-            *Progress.get_default_columns(),
-            TextColumn("{task.fields[records]} records"),
-            console=console,
-            transient=True,
-            disable=not console.is_terminal,
-            redirect_stdout=sys.stdout.isatty(),  # above the bar, but never away from a file
-        )
-        self._task = self._bar.add_task("Verifying", total=size or None, records=0)
+        self._findings: list[dict[str, Any]] = []
+        self._sample: dict[str, int] | None = None
 
-    @contextmanager
-    def progress(self) -> Iterator[None]:
-        """Show the bar. Loading a model has bars of its own."""
-        with self._bar:
-            yield
+    def sampled(self, sample: Sample, seed: int) -> None:
+        self._sample = {"seed": seed, "population": sample.population}
+        self._say(
+            f"Checking {sample.count} of {sample.population} records, chosen by --seed {seed}"
+        )
 
     def add(self, verdict: Verdict) -> None:
         self._counts[verdict.outcome] += 1
-        self._bar.update(self._task, advance=verdict.size, records=self._counts.total())
-        if verdict.outcome is not Outcome.MATCH:
-            detail = _harmless(verdict.detail[:_LONGEST])
-            print(f"line {verdict.line}: {verdict.outcome.value}: {detail}", flush=True)
+        if verdict.outcome is Outcome.MATCH:
+            return
+        kind = verdict.outcome.value
+        self._say(f"line {verdict.line}: {kind}: {harmless(verdict.detail)}")
+        if self._as_json:
+            self._findings.append({"line": verdict.line, "kind": kind, "detail": verdict.detail})
 
-    def conclude(self) -> bool:
+    def conclude(self, chained: int) -> bool:
+        """`chained` is how many of the records had a link."""
         counts = self._counts
-        total = self._counts.total()
-        if not total:
-            print("The file holds no records.")
-            return False
+        total = counts.total() - counts[Outcome.CHAIN]
         failed = [each for each in Outcome if counts[each] and each is not Outcome.MATCH]
-        summary = f"{counts[Outcome.MATCH]} of {total} records match"
-        print("; ".join([summary, *(f"{each.value}: {counts[each]}" for each in failed)]))
-        return not failed
+        passed = bool(total) and not failed
+        summary = [f"{counts[Outcome.MATCH]} of {total} records match"]
+        summary += (f"{each.value}: {counts[each]}" for each in failed)
+        self._say("; ".join(summary) if total else "The file holds no records.")
+        if self._as_json:
+            whole = {"ok": passed, "total": total, "matched": counts[Outcome.MATCH]}
+            findings = sorted(self._findings, key=lambda finding: finding["line"])
+            rest = {"chained": chained, "sample": self._sample, "findings": findings}
+            print(json.dumps(whole | rest))
+        return passed
 
-
-def _harmless(text: str) -> str:
-    """A record can neither steer the terminal, nor forge a line of the report."""
-    shown = "".join(each if each.isprintable() else ascii(each)[1:-1] for each in text)
-    encoding = sys.stdout.encoding or "utf-8"
-    return shown.encode(encoding, "backslashreplace").decode(encoding)
+    def _say(self, line: str) -> None:
+        if not self._as_json:
+            print(line, flush=True)

@@ -9,8 +9,8 @@ import heapq
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
-from .lines import Spool
-from .verdict import Line
+from ..lines import Line
+from .spool import Spool
 
 
 @dataclass(frozen=True)

@@ -2,6 +2,9 @@
 
 from dataclasses import dataclass
 from enum import Enum
+from typing import Self
+
+from ..lines import Line
 
 
 class Outcome(Enum):
@@ -10,16 +13,7 @@ class Outcome(Enum):
     FINGERPRINT = "different fingerprint"
     UNREADABLE = "unreadable"
     NOT_RUN = "not run"
-
-
-@dataclass(frozen=True)
-class Line:
-    number: int  # from 1
-    size: int  # bytes of the file that it stands for
-    data: bytes | None  # None if it is too long to hold
-
-    def verdict(self, outcome: Outcome, detail: str = "") -> "Verdict":
-        return Verdict(self.number, self.size, outcome, detail)
+    CHAIN = "broken chain"  # found beside one of the others
 
 
 @dataclass(frozen=True)
@@ -28,3 +22,7 @@ class Verdict:
     size: int
     outcome: Outcome
     detail: str
+
+    @classmethod
+    def on(cls, line: Line, outcome: Outcome, detail: str = "") -> Self:
+        return cls(line.number, line.size, outcome, detail)

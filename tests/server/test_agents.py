@@ -11,7 +11,8 @@ from agents import SEED, TWO_CALLS, call_text
 from openai import pydantic_function_tool
 from servers import CHAT
 
-from isotoken.server.verify.lines import read_lines, record_on
+from isotoken.server.lines import read_lines
+from isotoken.server.record.format import record_on
 from isotoken.server.verify.recompute import recompute
 
 RESPONSES = "/v1/responses"

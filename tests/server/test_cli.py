@@ -158,8 +158,10 @@ def test_verify_passes_on_its_sample_and_takes_no_seed_without_one(monkeypatch):
     asked = []
     monkeypatch.setattr(
         "isotoken.server.verify.run.verify",
-        lambda _, given, **sample: asked.append((given["tokenizer"], sample)) or True,
+        lambda _, given, sample, seed, *rest: (
+            asked.append((given["tokenizer"], sample, seed)) or True
+        ),
     )
     assert run("verify", __file__, "--sample", 3, "--seed", 0, "--tokenizer", "t").exit_code == 0
-    assert asked == [("t", {"sample": 3, "seed": 0})]
+    assert asked == [("t", 3, 0)]
     assert "needs --sample" in run("verify", __file__, "--seed", 0).stderr

@@ -1,5 +1,6 @@
 """`--record` on a real server, and `isotoken verify` on what it wrote."""
 
+import base64
 import copy
 import fcntl
 import json
@@ -23,10 +24,11 @@ from typer.testing import CliRunner
 
 from isotoken import LLM, StartupError
 from isotoken.engine.fingerprint import Provenance
+from isotoken.server import lines
 from isotoken.server.cli import app
 from isotoken.server.record.format import Record
 from isotoken.server.record.journal import Journal
-from isotoken.server.verify import lines, recompute, run
+from isotoken.server.verify import passes, recompute, run
 from isotoken.server.verify.sample import choose
 
 SELECT = "/v1/select"
@@ -86,7 +88,8 @@ def streams(server):
 
 @pytest.fixture(scope="module")
 def records(server, replies):
-    by_id = {record["reply"]["id"]: record for record in stored(server)}
+    """Without their links, so that they can be changed and mixed."""
+    by_id = {record["reply"]["id"]: record | {"chain": None} for record in stored(server)}
     return {name: by_id[reply["id"]] for name, reply in replies.items()}
 
 
@@ -147,6 +150,12 @@ def next_float(value):
     return math.nextafter(value, 0)
 
 
+def last_bit_of_the_second(packed):
+    data = bytearray(base64.b64decode(packed))
+    data[4] ^= 1
+    return base64.b64encode(data).decode()
+
+
 CHANGES = [
     ("plain", "drawn_token_ids.0.0.7", lambda t: t ^ 1, "token 7 (prompt 0, candidate 0): "),
     ("plain", "drawn_token_ids.0.0.7", 10**9, "token 7 (prompt 0, candidate 0): recorded 1000"),
@@ -176,6 +185,9 @@ CHANGES = [
     ("several", "reply.choices", lambda choices: choices[:-1], "choices[3]: recorded nothing"),
     ("best_of", "drawn_token_ids.0.2.0", lambda t: t ^ 1, "token 0 (prompt 0, candidate 2)"),
     ("beams", "drawn_token_ids.0.1.0", lambda t: t ^ 1, "token 0 (prompt 0, candidate 1)"),
+    ("regex", "drawn_logprobs.0.0", "", "drawn_logprobs[0][0][0]: recorded nothing"),
+    ("json", "drawn_logprobs.0.1", last_bit_of_the_second, "drawn_logprobs[0][1][1]: recorded -"),
+    ("beams", "drawn_logprobs.0.1", last_bit_of_the_second, "drawn_logprobs[0][1][1]"),
     ("score", "reply.choices.0.logprobs.token_logprobs.1", next_float, "token_logprobs[1]"),
     ("regex", "drawn_token_ids.0.0.0", 1, "token 0 (prompt 0, candidate 0): recorded 1,"),
     ("regex", "request.allowed_token_ids", [1], "the request now fails"),
@@ -201,7 +213,10 @@ def test_a_damaged_line_is_named_and_the_rest_are_verified(records, verify, monk
     damaged = [
         (line[:200] + b"\n", "not JSON, or cut short"),
         (b"\xff\xfe{\x00\n", "not UTF-8"),
-        (b"[1]\n", "not a record"),
+        (b"[1]\n", "a JSON array"),
+        (b"{}\n", "not a record"),
+        (b"{}\r{}\n", "more follows at column 4"),
+        (changed(record, "drawn_logprobs.0.0", "AAA="), "drawn_logprobs[0][0]"),
         (b"[" * 100_000 + b"\n", "recursion"),
         (b"x" * 3_000_000 + b"\n", "longer than the limit"),
         (line[:-1] + b', "reply": {}}\n', "the key 'reply' is repeated"),
@@ -215,13 +230,13 @@ def test_a_damaged_line_is_named_and_the_rest_are_verified(records, verify, monk
     status, found, summary = verify([*start, *(entry for entry, _ in damaged), line])
     for number, (_, expected) in enumerate(damaged, 4):
         assert found[number].startswith("unreadable: ") and expected in found[number]
-    assert (status, summary) == (1, "2 of 13 records match; unreadable: 11")
+    assert (status, summary) == (1, "2 of 16 records match; unreadable: 14")
     assert verify([b"\xef\xbb\xbf\n"]) == (1, {}, "The file holds no records.")
 
 
 def test_each_setup_in_a_file_is_loaded_once(records, verify, monkeypatch, tmp_path):
     loads = []
-    monkeypatch.setattr(run, "LLM", lambda **options: loads.append(options) or LLM(**options))
+    monkeypatch.setattr(passes, "LLM", lambda **options: loads.append(options) or LLM(**options))
     record = records["plain"]
     shorter = changed(record, "setup.max_model_len", 256)
     lost = record | {"model": str(tmp_path)}
@@ -245,7 +260,7 @@ def test_records_are_read_as_needed_and_share_steps(records, device):
             yield lines.Line(number, 1, b""), record
 
     given = {"device": device, "max_num_seqs": 4, "kv_cache_tokens": 1024, "enforce_eager": True}
-    with LLM(**run.engine_options(record, given)) as llm:
+    with LLM(**passes.engine_options(record, given)) as llm:
         verdicts = [
             (v.outcome.value, len(read) - v.line) for v in recompute.recompute(llm.engine, source())
         ]
@@ -298,7 +313,7 @@ def test_the_oldest_fixture_still_opens(tiny_sentencepiece, verify, monkeypatch)
 def test_a_record_chooses_the_arithmetic_but_no_file_beside_another_model(records):
     def options(given, **setup):
         record = records["plain"] | {"setup": records["plain"]["setup"] | setup}
-        return run.engine_options(Record.model_validate(record), given)
+        return passes.engine_options(Record.model_validate(record), given)
 
     hopper = options({}, mode="deterministic", arithmetic="hopper", tokenizer="theirs")
     assert (hopper["arithmetic"], hopper["tokenizer"]) == ("hopper", "theirs")
@@ -319,7 +334,7 @@ def test_a_hopper_record_goes_to_the_cpu_beside_another_gpu(
     monkeypatch.setattr("torch.cuda.get_device_capability", lambda _: capability)
     setup = records["plain"]["setup"] | {"mode": "deterministic", "arithmetic": "hopper"}
     record = Record.model_validate(records["plain"] | {"setup": setup})
-    assert run.engine_options(record, {"device": given})["device"] == taken
+    assert passes.engine_options(record, {"device": given})["device"] == taken
 
 
 def test_a_sample_is_even_and_repeats_with_its_seed():
@@ -396,14 +411,17 @@ def test_lines_stay_whole_after_a_crash_among_threads_and_across_a_rotation(tmp_
     (file := tmp_path / "records").write_bytes(b'{"half')
     file.chmod(0o644)
     journal = Journal.create(str(file))
-    texts = [b"%d" % n * 50_000 for n in range(16)]
+    texts = [f"{n}" * 50_000 for n in range(16)]
     assert stat.S_IMODE(file.stat().st_mode) == 0o600
     with ThreadPoolExecutor(8) as pool:
-        list(pool.map(journal.append, (text + b"\n" for text in texts)))
+        list(pool.map(journal.append, (b'{"text":"%s"}' % text.encode() for text in texts)))
     half, *rest = file.rename(tmp_path / "old").read_bytes().splitlines()
-    assert (half, sorted(rest)) == (b'{"half', sorted(texts))
-    journal.append(b"new\n")
-    assert (file.read_bytes(), stat.S_IMODE(file.stat().st_mode)) == (b"new\n", 0o600)
+    rest = list(map(json.loads, rest))
+    assert (half, sorted(each["text"] for each in rest)) == (b'{"half', sorted(texts))
+    assert [each["chain"]["index"] for each in rest] == list(range(16))
+    journal.append(b'{"text":"new"}')
+    assert json.loads(file.read_bytes())["chain"]["index"] == 0
+    assert stat.S_IMODE(file.stat().st_mode) == 0o600
 
 
 def test_a_path_that_cannot_be_recorded_to_is_refused_before_the_model(tmp_path):

@@ -94,7 +94,7 @@ def test_a_client_that_leaves_while_its_reply_is_rendered_is_not_recorded():
         )
         service = SimpleNamespace(
             bridge=SimpleNamespace(submit=lambda *_: nullcontext(updates())),
-            recorder=SimpleNamespace(keep=lambda *record: kept.append(record)),
+            recorder=SimpleNamespace(audited=list, keep=lambda *record: kept.append(record)),
         )
         await Reply(service, None, exchange, None, 0)({}, receive, kept.append)
         left.set()

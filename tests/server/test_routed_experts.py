@@ -13,7 +13,8 @@ from servers import CHAT, COMPLETIONS, joined
 from isotoken import LLM, SamplingParams
 from isotoken.engine.config import EngineConfig
 from isotoken.server.api import limits
-from isotoken.server.verify.lines import read_lines, record_on
+from isotoken.server.lines import read_lines
+from isotoken.server.record.format import record_on
 from isotoken.server.verify.recompute import recompute
 
 USER = [{"role": "user", "content": "Tea?"}]

@@ -1,0 +1,81 @@
+"""Take a file's records to their engines. Each is loaded once, and only one at a time.
+
+A pass takes the records that suit the engine of its first, and sets the others aside for the next.
+"""
+
+from collections.abc import Callable, Iterator, Mapping
+from itertools import chain
+from typing import Any
+
+import torch
+
+from ...engine.engine import Engine
+from ...engine.llm import LLM
+from ...kernels.ops import TENSOR_CORES
+from ..lines import Line
+from ..record.format import Mode, Record, record_on
+from .spool import Spool
+
+Options = Mapping[str, Any]  # keywords of `LLM`
+Records = Iterator[tuple[Line, Record]]
+
+_MODES: dict[Mode, Options] = {
+    "portable": {"portable": True},
+    "deterministic": {},
+    "unchecked": {"deterministic": False},
+}
+# Those that any CPU can follow, though it is not its default. The others go by the mode.
+_ARITHMETICS: dict[str | None, Options] = {"hopper": {"arithmetic": "hopper"}}
+
+
+def in_passes(
+    records: Records,
+    given: Options,
+    run: Callable[[Engine, Records], None],
+    refuse: Callable[[Line, str], None],
+) -> None:
+    """Each record goes to `run` or, with the reason, to `refuse`."""
+    while first := next(records, None):
+        options = engine_options(first[1], given)
+        later = Spool()
+        suited = chain([first], _suited(records, options, given, later))
+        try:
+            llm = LLM(**options)
+        except Exception as error:  # a record may name anything, so more than a refusal can come
+            for line, _ in suited:
+                refuse(line, f"cannot load its model: {error}")
+        else:
+            with llm:
+                run(llm.engine, suited)
+        records = ((line, record_on(line)) for line in later.drain())
+
+
+def engine_options(record: Record, given: Options) -> Options:
+    """The record's, but for what was given. Beside another model, it names no file of its own."""
+    setup = record.setup
+    options = {"model": record.model}
+    options |= setup.model_dump(exclude={"mode", "arithmetic"}, exclude_none=True)
+    if "model" in given:
+        options.pop("revision", None)
+        options.pop("tokenizer", None)
+    options |= given
+    if given.keys() & {"arithmetic", "portable", "deterministic"}:
+        return options
+    if options.get("device", "auto") == "auto" and _needs_cpu(setup.arithmetic):
+        options["device"] = "cpu"
+    return {**options, **_ARITHMETICS.get(setup.arithmetic, _MODES[setup.mode])}
+
+
+def _needs_cpu(arithmetic: str | None) -> bool:
+    """Whether it is one generation's, and the GPU here is of another."""
+    if arithmetic not in TENSOR_CORES or not torch.cuda.is_available():
+        return False
+    return torch.cuda.get_device_capability(0) != divmod(TENSOR_CORES[arithmetic].capability, 10)
+
+
+def _suited(records: Records, options: Options, given: Options, later: Spool) -> Records:
+    for line, record in records:
+        if engine_options(record, given) == options:
+            yield line, record
+        else:
+            later.add(line)
