@@ -5,6 +5,7 @@ from typing import Annotated
 
 import typer
 
+from .batch import batch
 from .check import check
 from .diff import diff
 from .flags import Sectioned
@@ -20,6 +21,7 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
 app.command(cls=ServeCommand)(serve)
+app.command(cls=Sectioned)(batch)
 app.command(cls=Sectioned)(check)
 app.command(cls=Sectioned)(verify)
 app.command(cls=Sectioned)(diff)
