@@ -4,6 +4,7 @@ Text beside a call is exempt: some templates drop it as they drop reasoning.
 """
 
 import re
+from collections import Counter
 from collections.abc import Callable
 from dataclasses import replace
 
@@ -13,16 +14,21 @@ from .sandbox import Entries
 
 _FEW_ENTRIES = 12  # so few that to render them again costs next to nothing
 _SAMPLE = 200  # characters
+_TELLING = 16  # characters; a shorter text, such as "a", may turn up in the prompt by chance
 _ESCAPED = re.compile(r'["\\\x00-\x1f]')  # by templates that quote a text
 _MARK = "9041{:07}7723"  # digits come through any filter
 _MARKS = re.compile(r"9041(\d{7})7723")
 
 
 def plainly_present(entries: Entries, prompt: str) -> bool:
-    """Whether a long conversation's texts are all seen in the prompt, each after the last."""
+    """Whether a long conversation's texts are all seen in the prompt, each after the last.
+
+    Each role must have one text that is too long to be there by chance.
+    """
     if len(entries) <= _FEW_ENTRIES:
         return False
     place = 0
+    longest = Counter[str]()  # by role
     for entry in entries:
         content = entry["content"]
         text = (content if isinstance(content, str) else content[0]["text"]).strip()
@@ -31,7 +37,8 @@ def plainly_present(entries: Entries, prompt: str) -> bool:
             if not sample or (place := prompt.find(sample, place)) < 0:
                 return False
             place += len(sample)
-    return True
+            longest[entry["role"]] = max(longest[entry["role"]], len(sample))
+    return all(length >= _TELLING for length in longest.values())
 
 
 def check_present(

@@ -281,3 +281,10 @@ def test_a_search_stops_early_only_where_that_changes_nothing(body, steps):
     numbers = iter(range(9))
     shown = jinja.from_string(with_breaks(source)).render(range=lambda _: numbers)
     assert (shown, next(numbers, 9)) == (jinja.from_string(source).render(), steps)
+
+
+def test_a_lost_text_is_noticed_though_the_prompt_has_its_letters_elsewhere():
+    source = EACH.replace("@", "{% if m.role == 'user' %}{{ m.content }} answer:{% endif %}")
+    quiz = [USER | {"content": "Which is right, (1) or (2)?"}, ANSWER | {"content": "a"}] * 7
+    with pytest.raises(RequestError, match=r"messages\[1\].*leaves out"):
+        rendered(source, quiz)
