@@ -61,7 +61,7 @@ class Admission(ABC):
             self._sequences += request.sequences
         try:
             self._start(requests)
-            yield _updates(inbox, len(requests))
+            yield _updates(inbox, [request.id for request in requests])
         finally:
             if unfinished := [request.id for request in requests if request.id in self._open]:
                 for request_id in unfinished:
@@ -131,12 +131,16 @@ class Bridge(Admission):
                 self._deliver(update)
 
 
-async def _updates(inbox: Inbox, unfinished: int) -> AsyncIterator[Update]:
+async def _updates(inbox: Inbox, request_ids: list[int]) -> AsyncIterator[Update]:
+    unfinished = len(request_ids)
     while unfinished:
         update = await inbox.get()
         if isinstance(update, ApiError):
             raise update
-        if update.failure is not None:
-            raise failed(update.failure)
+        if (failure := update.failure) is not None:
+            if len(request_ids) > 1:
+                place = request_ids.index(update.request_id)
+                failure = replace(failure, message=f"{failure.message} (prompt {place})")
+            raise failed(failure)
         unfinished -= update.last
         yield update

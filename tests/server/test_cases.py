@@ -197,3 +197,11 @@ def test_an_overlong_request_is_refused_with_the_limit_and_its_size(smol, length
     response = smol.post(COMPLETIONS, {"prompt": " tea" * length, "max_tokens": max_tokens})
     assert response.status_code == 400
     assert str(length) in response.text and "8192" in response.text
+
+
+def test_a_prompt_that_fails_as_it_runs_is_named_among_the_others(smol):
+    stuck = {"structured_outputs": {"regex": " red blue"}, "allowed_token_ids": [RED]}
+    several = smol.post(COMPLETIONS, {"prompt": ["a", "b"], "max_tokens": [1, 2], **stuck})
+    alone = smol.post(COMPLETIONS, {"prompt": "b", "max_tokens": 2, **stuck})
+    assert several.status_code == alone.status_code == 400
+    assert several.json()["error"]["message"] == alone.json()["error"]["message"] + " (prompt 1)"
