@@ -88,10 +88,17 @@ def _entry(line: Line) -> Call | BadLine:
         problem = error.detail if isinstance(error, ApiError) else str(error)
         return BadLine(line.number, 0, digest(line.data.hex()), None, "invalid_json", problem)
     custom_id = fields.get("custom_id")
-    start = line.number, line.size, digest(fields), custom_id if type(custom_id) is str else None
+    start = line.number, line.size, _serial(fields), custom_id if type(custom_id) is str else None
     if fault := _fault(fields):
         return BadLine(*start, *fault)
     return Call(*start, ENDPOINTS[fields["url"]], fields["body"])
+
+
+def _serial(fields: dict[str, Any]) -> str:
+    """The order of keys counts only below the body's own, where a schema or a tool may be."""
+    if isinstance(body := fields.get("body"), dict):
+        fields = {**fields, "body": dict(sorted(body.items()))}
+    return digest(sorted(fields.items()))
 
 
 def _fault(fields: dict[str, Any]) -> tuple[str, str] | None:

@@ -182,6 +182,9 @@ def test_files_as_people_save_them_give_the_same_output(batch):
     saved = codecs.BOM_UTF8 + b"\r\n \r\n".join(lines)
     clean = batch(lines).data
     assert batch(saved).data == batch(gzip.compress(saved), name="in.jsonl.gz").data == clean
+    fields = json.loads(lines[1])
+    fields["body"] = dict(reversed(fields["body"].items()))
+    assert batch([lines[0], json.dumps(dict(reversed(fields.items()))).encode()]).data == clean
 
 
 @pytest.mark.parametrize(
