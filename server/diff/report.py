@@ -18,7 +18,7 @@ def spelt(tokenizer: Tokenizer | None, tokens: list[int]) -> list[str]:
     """Each token's text. A character of several tokens goes with the last of them."""
     if tokenizer is None:
         return [f"{token} " for token in tokens]
-    decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
+    decoder = codecs.getincrementaldecoder("utf-8")(errors="backslashreplace")
     return [
         decoder.decode(tokenizer.piece(token) if token >= 0 else b"", final=place == len(tokens))
         for place, token in enumerate(tokens, 1)
