@@ -3,6 +3,7 @@
 With --memory, it instead runs the command on 10,000 lines and on 100,000, and shows its peaks.
 """
 
+import gc
 import json
 import os
 import random
@@ -71,6 +72,7 @@ def time_batch(llm: LLM, requests: list[dict], folder: Path) -> tuple[float, lis
 
 def speed(folder: Path, requests: list[dict], runs: int, length: int) -> None:
     llm = LLM(folder, load_format="dummy", max_model_len=length)
+    gc.freeze()  # as the command does
     time_batch(llm, requests[:64], folder)
     pairs = []
     for _ in range(runs):  # in turns, since a shared machine's speed drifts

@@ -1,5 +1,6 @@
 """Answer lines on an engine in this process, through the code that serves them."""
 
+import gc
 import logging
 import mmap
 import os
@@ -91,6 +92,7 @@ def started(
 ) -> Iterator[Local]:
     journal = None if record is None else Journal.create(record, durable=False)
     with LLM(**config.model_dump()) as llm:
+        gc.freeze()  # or a full collection would walk all that torch imports, idling the engine
         engine = llm.engine
         source = Source(name or config.model, engine.fingerprint, seed)
         if journal is None:
