@@ -126,16 +126,20 @@ class Layout:
                 yield first
             yield from results
 
+    def is_reasoning(self, said: Said) -> bool:
+        """Beside a call, gpt-oss's template has room for reasoning alone, so text joins that."""
+        return bool(said.calls) and self.tools.shows_calls and self.tools.syntax.place == "header"
+
     def _as_shown(self, said: Said) -> Said:
         tools = self.tools
         if said.role == "tool" and not tools.shows_results:
             return Said("user", f"<tool_response>\n{said.text}\n</tool_response>", joins=True)
-        if said.calls and not tools.shows_calls:
-            written = tools.syntax.write([(call.name, call.arguments) for call in said.calls])
-            return replace(said, text="\n".join(filter(None, [said.text, written])), calls=())
-        if said.calls and tools.syntax.place == "header":  # whose template has room for only one
+        if self.is_reasoning(said):
             both = "\n\n".join(filter(None, [said.reasoning, said.text]))
             return replace(said, text="", reasoning=both)
+        if said.calls and (not tools.shows_calls or (tools.hides_text and said.text.strip())):
+            written = tools.syntax.write([(call.name, call.arguments) for call in said.calls])
+            return replace(said, text="\n".join(filter(None, [said.text, written])), calls=())
         if said.role == "developer" and not self.knows_developer:
             return replace(said, role="system")
         return said

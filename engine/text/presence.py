@@ -1,7 +1,4 @@
-"""Check that a chat template has put every message's text into the prompt.
-
-Text beside a call is exempt: some templates drop it as they drop reasoning.
-"""
+"""Check that a chat template has put every message's text into the prompt."""
 
 import re
 from collections import Counter
@@ -32,7 +29,7 @@ def plainly_present(entries: Entries, prompt: str) -> bool:
     for entry in entries:
         content = entry["content"]
         text = (content if isinstance(content, str) else content[0]["text"]).strip()
-        if text and "tool_calls" not in entry:
+        if text:
             sample = max(map(str.strip, _ESCAPED.split(text[-_SAMPLE:])), key=len)
             if not sample or (place := prompt.find(sample, place)) < 0:
                 return False
@@ -42,10 +39,18 @@ def plainly_present(entries: Entries, prompt: str) -> bool:
 
 
 def check_present(
-    said: list[Said], instructions: str, render: Callable[[list[Said], str], str]
+    said: list[Said],
+    instructions: str,
+    render: Callable[[list[Said], str], str],
+    is_reasoning: Callable[[Said], bool],
 ) -> None:
-    """Render marks in place of the texts, which a template may trim, quote or cut."""
-    needed = {index for index, each in enumerate(said) if each.text.strip() and not each.calls}
+    """Render marks in place of the texts, which a template may trim, quote or cut.
+
+    A text that counts as reasoning is exempt, since templates drop that on purpose.
+    """
+    needed = {
+        index for index, each in enumerate(said) if each.text.strip() and not is_reasoning(each)
+    }
     needed |= {len(said)} if instructions else set()
     marked = [replace(each, text=each.text and _MARK.format(i)) for i, each in enumerate(said)]
     try:

@@ -69,6 +69,7 @@ class ToolHabits:
     shows_calls: bool = False
     shows_results: bool = False
     arguments_as_text: bool = False
+    hides_text: bool = False  # that stands beside a call, in a turn's first round or a later one
 
     @classmethod
     def probe(cls, sandbox: Sandbox, content: Content, parser: str) -> Self:
@@ -82,7 +83,9 @@ class ToolHabits:
             called = [*question, _call(content, as_text)]
             text = sandbox.attempt([*called, result], _TOOLS) or sandbox.attempt(called, _TOOLS)
             if syntax := _syntax_in(text, syntaxes):
-                return cls(syntax, shows_tools, True, _RESULT in text, as_text)
+                rounds = [*question, *[_call(content, as_text, _ANSWER), result] * 2]
+                hides_text = sandbox.attempt(rounds, _TOOLS).count(_ANSWER) < 2
+                return cls(syntax, shows_tools, True, _RESULT in text, as_text, hides_text)
             rendered += text
         # A template that shows calls in some other syntax would also teach that with its tools.
         if shows_tools and str(_ARGUMENTS["a"]) not in rendered:
@@ -95,10 +98,10 @@ class ToolHabits:
         return cls(HERMES if parser == "auto" else syntaxes[0])
 
 
-def _call(content: Content, as_text: bool) -> dict[str, Any]:
+def _call(content: Content, as_text: bool, text: str = "") -> dict[str, Any]:
     function = {"name": _NAME, "arguments": json.dumps(_ARGUMENTS) if as_text else _ARGUMENTS}
     call = {"id": "a1b2c3d4e", "type": "function", "function": function}
-    return content.entry("assistant", "", tool_calls=[call])
+    return content.entry("assistant", text, tool_calls=[call])
 
 
 def _syntax_in(text: str, syntaxes: Sequence[Syntax]) -> Syntax | None:

@@ -132,7 +132,12 @@ class ChatTemplate:
         text = run(entries, shown)
         if not plainly_present(entries, text):
             lay_out = partial(self.layout.entries, folding=folding)
-            check_present(said, instructions, lambda *marked: run(lay_out(*marked), shown[:1]))
+            check_present(
+                said,
+                instructions,
+                lambda *marked: run(lay_out(*marked), shown[:1]),
+                self.layout.is_reasoning,
+            )
         return text
 
     def _variables(self, chat: Chat, split: bool) -> dict[str, Any]:

@@ -288,3 +288,27 @@ def test_a_lost_text_is_noticed_though_the_prompt_has_its_letters_elsewhere():
     quiz = [USER | {"content": "Which is right, (1) or (2)?"}, ANSWER | {"content": "a"}] * 7
     with pytest.raises(RequestError, match=r"messages\[1\].*leaves out"):
         rendered(source, quiz)
+
+
+@pytest.mark.parametrize("name", TEMPLATES)
+def test_text_beside_a_call_reaches_the_prompt_with_the_call(name):
+    rounds = [
+        message
+        for id_ in "xy"
+        for message in (called(id_, content=f"I will add {id_}."), result(id_, f"It gave {id_}."))
+    ]
+    prompt = rendered(TEMPLATES[name], [USER, *rounds], tools=[TOOL])
+    for id_ in "xy":
+        assert "add" in prompt.partition(f"I will add {id_}.")[2].partition(f"It gave {id_}.")[0]
+
+
+def test_so_it_does_under_a_template_that_shows_only_the_call():
+    source = (
+        "{{ tools | tojson }}{% for m in messages %}{% if m.tool_calls %}"
+        '{"name": "{{ m.tool_calls[0].function.name }}", '
+        '"parameters": {{ m.tool_calls[0].function.arguments | tojson }}}'
+        "{% else %}{{ m.content }}{% endif %}|{% endfor %}"
+    )
+    messages = [USER, called("x", content="One moment."), result("x", "3")]
+    expected = 'Hi|One moment.\n{"name": "add", "parameters": {"b": 1, "a": 2}}|3|'
+    assert rendered(source, messages, tools=[TOOL]).endswith(expected)
