@@ -18,7 +18,7 @@ from isotoken.sampler.grammar import matcher
 
 from .engine import card
 from .features import RECORDS
-from .table import Row, Rows, save, show
+from .support.table import Row, Rows, save, show
 from .text import SOURCE_HELP, write_model
 
 Message = dict[str, Any]

@@ -23,7 +23,7 @@ from isotoken.server.batch.format import Source
 from isotoken.server.batch.local import Local
 from isotoken.server.batch.run import run
 
-from .shapes import SHAPES
+from .support.shapes import SHAPES
 
 
 def bodies(count: int, tokens: int) -> list[dict]:

@@ -12,7 +12,7 @@ from typing import Annotated, Any
 
 import typer
 
-from .table import Rows
+from .support.table import Rows
 
 _INK = "#768390"
 _OURS = "#2f81f7"

@@ -18,9 +18,9 @@ from isotoken.engine.checkpoint.files import ModelFiles
 from isotoken.engine.config import DEFAULT_MODEL
 from isotoken.kernels.ops import BLOCK
 
-from .floor import cache_values
-from .memory import with_resident_peak
-from .table import Rows, save, show
+from .support.floor import cache_values
+from .support.memory import with_resident_peak
+from .support.table import Rows, save, show
 
 PROMPT = 128
 OUTPUT = 64

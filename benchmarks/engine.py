@@ -16,13 +16,13 @@ import typer
 
 from isotoken import LLM, SamplingParams
 
-from . import peer
-from .floor import SEQUENCES, experts_by_chance, floor_seconds
-from .memory import GpuPeak, with_gpu_peak
-from .shapes import SHAPES
-from .table import Row, Rows, save, show
-from .traffic import Request, fresh, sized
-from .workloads import GREEDY, PLAIN, REPEATS, WORKLOADS, requests
+from .support import peer
+from .support.floor import SEQUENCES, experts_by_chance, floor_seconds
+from .support.memory import GpuPeak, with_gpu_peak
+from .support.shapes import SHAPES
+from .support.table import Row, Rows, save, show
+from .support.traffic import Request, fresh, sized
+from .support.workloads import GREEDY, PLAIN, REPEATS, WORKLOADS, requests
 
 UTILIZATION = 0.9
 _ECHO_TOKENS = 16384
@@ -125,7 +125,7 @@ def add_nondeterministic(rows: Rows, model: str, runs: int = 3, **options: Any) 
 
 def add_transformers(rows: Rows, model: str, runs: int = 1) -> None:
     """Close the engine first."""
-    from . import baseline  # slow to import
+    from .support import baseline  # slow to import
 
     built = baseline.build_model(model)
     for name in rows:

@@ -11,8 +11,8 @@ import typer
 from isotoken import LLM, SamplingParams
 
 from .engine import card
+from .support.traffic import sized
 from .text import write_model
-from .traffic import sized
 
 WIDTH = 4
 GUESSES = 4
@@ -69,7 +69,7 @@ def beams(llm: LLM, runs: int) -> float:
 
 
 def transformers_beams(model: str, runs: int) -> float:
-    from . import baseline  # slow to import
+    from .support import baseline  # slow to import
 
     built = baseline.build_model(model)
 

@@ -15,7 +15,7 @@ from isotoken.engine.config import DEFAULT_MODEL
 from isotoken.kernels.ops import Heads, open_ops
 
 from .engine import start
-from .shapes import SHAPES
+from .support.shapes import SHAPES
 
 _PROMPT_TOKENS = 16
 

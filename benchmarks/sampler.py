@@ -12,8 +12,8 @@ from isotoken import SamplingParams
 from isotoken.kernels.ops import Heads, open_ops
 from isotoken.sampler.sampler import Sampler, Vocabulary
 
-from . import peer
-from .workloads import FULL, PLAIN
+from .support import peer
+from .support.workloads import FULL, PLAIN
 
 VOCABULARY = 128_256
 PROMPT = 512

@@ -10,12 +10,12 @@ import typer
 from isotoken import LLM
 
 from .engine import card, start, timed, warm_up
-from .floor import Sizes, floor_seconds
-from .memory import GIB, with_gpu_peak, with_resident_peak
-from .shapes import SHAPES
-from .table import Rows, save, show
-from .traffic import sized
-from .workloads import WORKLOADS
+from .support.floor import Sizes, floor_seconds
+from .support.memory import GIB, with_gpu_peak, with_resident_peak
+from .support.shapes import SHAPES
+from .support.table import Rows, save, show
+from .support.traffic import sized
+from .support.workloads import WORKLOADS
 
 _BASE = "batch32"
 _COLUMNS = {

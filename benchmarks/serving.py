@@ -18,14 +18,14 @@ from typing import Annotated
 import httpx
 import typer
 
-from .latency import Reply, StreamError, summary
-from .launch import Launched, own_server
-from .shapes import SHAPES
-from .streams import Post, send_all
-from .table import Rows, save, show
+from .support.latency import Reply, StreamError, summary
+from .support.launch import Launched, own_server
+from .support.shapes import SHAPES
+from .support.streams import Post, send_all
+from .support.table import Rows, save, show
+from .support.traffic import Request, capped, fresh, shortened, sized
+from .support.workloads import GREEDY, WORKLOADS
 from .text import SOURCE_HELP
-from .traffic import Request, capped, fresh, shortened, sized
-from .workloads import GREEDY, WORKLOADS
 
 _COLUMNS = {
     "seconds": ("seconds", ".3f"),

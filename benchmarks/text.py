@@ -14,7 +14,7 @@ from typing import Annotated
 import typer
 from huggingface_hub import hf_hub_download
 
-from .shapes import SHAPES
+from .support.shapes import SHAPES
 
 SOURCE = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SOURCE_VARIABLE = "ISOTOKEN_BENCH_TOKENIZER"

@@ -29,7 +29,7 @@ from isotoken.server.verify.verdict import Outcome
 
 from .engine import card
 from .features import RECORDS
-from .table import Row, show
+from .support.table import Row, show
 from .text import write_model
 
 PROMPT = "The lighthouse keeper found a message in a bottle, and"

@@ -2,8 +2,8 @@
 
 import pytest
 
-from isotoken.benchmarks.floor import floor_seconds
-from isotoken.benchmarks.workloads import LLAMA_8B, LLAMA_8B_W4A16, QWEN3_06B, QWEN3_30B_A3B
+from isotoken.benchmarks.support.floor import floor_seconds
+from isotoken.benchmarks.support.workloads import LLAMA_8B, LLAMA_8B_W4A16, QWEN3_06B, QWEN3_30B_A3B
 
 # Llama 3 8B's 8,030,261,248 parameters, less its embedding, its head and 65 norms.
 HEAD = 128_256 * 4096

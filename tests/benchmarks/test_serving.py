@@ -8,9 +8,9 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import numpy as np
 import pytest
 
-from isotoken.benchmarks.latency import Reply, StreamError, percentile, read_reply, summary
 from isotoken.benchmarks.serving import Endpoint, Load, measure, stream
-from isotoken.benchmarks.traffic import sized
+from isotoken.benchmarks.support.latency import Reply, StreamError, percentile, read_reply, summary
+from isotoken.benchmarks.support.traffic import sized
 
 
 def event(**data):

@@ -11,8 +11,8 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
+from ..text import write_model
 from .floor import SEQUENCES
-from .text import write_model
 
 _FLAGS = (
     f"--load-format dummy --host 127.0.0.1 --port 0 "

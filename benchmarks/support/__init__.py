@@ -1,0 +1,1 @@
+"""What the benchmarks share: shapes, workloads, ceilings, clients and tables."""
