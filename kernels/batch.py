@@ -9,7 +9,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache
 from itertools import accumulate, islice
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import numpy as np
 import torch
@@ -23,6 +23,9 @@ from .tiles import Ints, Tiles, Tiling, enumerate_runs, offsets_of, plan_tiles
 PENDING = -1  # in place of a token: the slot's last draw, which is still on the device
 NO_SLOT = -1  # the slot of a padding row
 SCRATCH_BLOCK = 0  # padding rows write here, and nothing reads it
+
+# What a step's spans are like. Each has its own CUDA graph, without the kernels that it can spare.
+Mix = Literal["any", "split", "lone"]
 
 
 @dataclass(frozen=True)
@@ -80,7 +83,7 @@ class Packed:
     data: Ints
     size: int  # rows, padding included
     positions: Ints  # of the rows that are not padding
-    has_whole: bool
+    mix: Mix
 
 
 class BatchFormat:
@@ -95,15 +98,21 @@ class BatchFormat:
         self._max_spans = max_spans
         self._max_length = max_length
         self._places = cache(self._work_out_places)
+        self._mixes = cache(self.mixes)
 
     def capacity(self, size: int) -> int:
         """The most integers that a step of `size` rows packs into."""
         entries = 1 + self._max_spans * -(-self._max_length // BLOCK)
         return self._places(size)[-1][0] + entries * self._columns
 
-    def can_lack_whole(self, size: int) -> bool:
-        split = min((tiling.split_tokens for tiling in self._tilings.values()), default=0)
-        return size <= self._max_spans * split
+    def mixes(self, size: int) -> list[Mix]:
+        """Those that a step of `size` rows can have."""
+        tilings = self._tilings.values()
+        split = min((tiling.split_tokens for tiling in tilings), default=0)
+        if size > self._max_spans * split:
+            return ["any"]
+        has_lone = any(size <= tiling.lone_rows for tiling in tilings)
+        return ["any", "split", "lone"] if has_lone else ["any", "split"]
 
     def pack(self, spans: Spans, size: int) -> Packed:
         # This runs on every step, so it makes few calls, and those to methods: they cost less.
@@ -114,15 +123,20 @@ class BatchFormat:
         positions = spans.starts[owner] + step
         slots = np.full(size, NO_SLOT)
         slots[: len(owner)] = spans.slots[owner]
-        fields = [spans.tokens, slots, positions, tables[owner] + positions // BLOCK]
+        entries = tables[owner] + positions // BLOCK
+        fields = [spans.tokens, slots, positions, entries]
 
         runs = np.array([rows, spans.counts, spans.starts, tables]).T
         blocks = spans.blocks.reshape(-1, self._columns)
-        has_whole = False
+        mixes = self._mixes(size)
+        has_whole = "split" not in mixes
+        is_lone = "lone" in mixes and len(owner) == len(rows) and _are_private(blocks, entries - 1)
         for tiling in self._tilings.values():
             whole, split, merges = plan_tiles(runs, blocks, tiling)
             fields += np.array([len(whole), len(split), len(merges)]), whole, split, merges
+            fields.append(rows[:0])  # arrivals
             has_whole |= len(whole) > 0
+            is_lone = is_lone and not split[:, -1].any()  # siblings
         if spans.states is not None:
             fields += _walks(runs, owner, spans.states)
 
@@ -131,34 +145,45 @@ class BatchFormat:
         for (start, _), field in zip(places, fields, strict=False):
             data[start : start + field.size] = field.ravel()
         data[end + self._columns :] = spans.blocks.ravel()
-        return Packed(data, size, positions, has_whole)
+        return Packed(data, size, positions, "any" if has_whole else "lone" if is_lone else "split")
 
-    def view(self, data: Tensor, size: int, has_whole: bool = True) -> Batch:
+    def view(self, data: Tensor, size: int, mix: Mix = "any") -> Batch:
         *places, (end, _) = self._places(size)
         views = (data[at : at + math.prod(shape)].view(shape) for at, shape in places)
         tokens, slots, positions, entries = islice(views, 4)
-        tiles = {heads: Tiles(*islice(views, 4)) for heads in self._tilings}
-        if not has_whole:
-            tiles = {heads: each._replace(whole=each.whole[:0]) for heads, each in tiles.items()}
+        tiles = {heads: _for_mix(Tiles(*islice(views, 5)), mix) for heads in self._tilings}
         blocks = data[end:].unfold(0, self._columns, self._columns)
         walks = Walks(*views) if self._state_blocks else None
         return Batch(tokens, slots, positions, entries, blocks, tiles, walks)
 
     def batch_of(self, spans: Spans, size: int, device: torch.device) -> Batch:
         """Packed and viewed, in memory of its own."""
-        return self.view(torch.from_numpy(self.pack(spans, size).data).to(device), size)
+        packed = self.pack(spans, size)
+        return self.view(torch.from_numpy(packed.data).to(device), size, packed.mix)
 
     def _work_out_places(self, size: int) -> list[tuple[int, tuple[int, ...]]]:
         """Each field's offset and shape. Offsets are 16-byte aligned, whatever the size."""
         spans = min(size, self._max_spans)
         shapes: list[tuple[int, ...]] = [(size,)] * 4
-        for tiling in self._tilings.values():
-            shapes += tiling.shapes(size, spans, self._max_length)
+        for heads, tiling in self._tilings.items():
+            shapes += tiling.shapes(size, spans, self._max_length, heads.kv)
         if blocks := self._state_blocks:
             marks = min(size, 3 * spans + size // BLOCK)
             shapes += (size,), (spans, 5), (spans, blocks), (marks,), (marks, blocks)
         offsets = accumulate((round_up(math.prod(shape), 4) for shape in shapes), initial=0)
         return list(zip(offsets, [*shapes, ()], strict=True))
+
+
+def _are_private(blocks: Ints, written: Ints) -> bool:
+    """Whether the blocks in those rows of the table occur nowhere else in it."""
+    return bool((np.bincount(blocks.ravel())[blocks[written]] == 1).all())
+
+
+def _for_mix(tiles: Tiles, mix: Mix) -> Tiles:
+    return tiles._replace(
+        whole=tiles.whole if mix == "any" else tiles.whole[:0],
+        arrivals=tiles.arrivals if mix == "lone" else tiles.arrivals[:0],
+    )
 
 
 def _walks(runs: Ints, owner: Ints, states: StateSpans) -> list[Ints]:

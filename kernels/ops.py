@@ -14,7 +14,17 @@ from torch import Tensor
 
 from .adapters import NO_ADAPTER, RANKS, LowRank, RowTiles
 from .arithmetics import NUMERICS_VERSIONS, PORTABLE, TENSOR_CORES, Arithmetic
-from .batch import NO_SLOT, PENDING, SCRATCH_BLOCK, Batch, BatchFormat, Packed, Spans, StateSpans
+from .batch import (
+    NO_SLOT,
+    PENDING,
+    SCRATCH_BLOCK,
+    Batch,
+    BatchFormat,
+    Mix,
+    Packed,
+    Spans,
+    StateSpans,
+)
 from .cache import Cache, CacheSpec, Group, KvSpec, Layout, States
 from .constants import BLOCK
 from .cpu.threads import start_threads
@@ -93,6 +103,7 @@ __all__ = [
     "Layout",
     "LowRank",
     "Matrix",
+    "Mix",
     "Mode",
     "Norm",
     "Ops",
@@ -232,6 +243,18 @@ class Ops(Protocol):
 
     def attend(self, qkv: Tensor, cache: Cache, batch: Batch, spec: AttentionSpec) -> Tensor:
         """Causal attention. Padding rows of the result hold anything."""
+
+    def self_attend(
+        self,
+        qkv: Tensor,
+        angles: Tensor | None,
+        norms: HeadNorms | None,
+        cache: Cache,
+        batch: Batch,
+        spec: AttentionSpec,
+        store: bool = True,
+    ) -> Tensor:
+        """`rope_and_cache` and then `attend`, perhaps as one kernel. It may change the queries."""
 
     def delta_net(self, x: Tensor, weights: DeltaWeights, states: States, batch: Batch) -> Tensor:
         """From its input product to the normed and gated heads. Padding rows hold anything."""

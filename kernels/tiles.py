@@ -3,6 +3,7 @@
 A *whole* tile walks all its segments in one program. A *split* tile gives each segment a program,
 and the parts are merged afterwards. *Siblings* are sequences that draw at the same position after
 a common prefix, as a prompt's rollouts do. They share a split tile, which reads that prefix once.
+A *lone* span is one token, whose page no other span of the step reads.
 All give the same bits, so the choice is one of speed alone.
 """
 
@@ -27,6 +28,9 @@ class Tiles(NamedTuple):
     whole: Tensor  # [_, 4] row, count, position, table
     split: Tensor  # [_, 7] the same, segment, first part, and for siblings their shared pages
     merges: Tensor  # [_, 3] row, first part, parts
+    arrivals: (
+        Tensor  # [rows, kv heads] zeros, for a kernel to count with; empty unless all are lone
+    )
 
 
 @dataclass(frozen=True)
@@ -38,12 +42,14 @@ class Tiling:
     split_tile: int = 0  # in tiles of this many tokens
     max_parts: int = 0  # room for (token, segment) states; spans beyond it stay whole
     crowd: int = 0  # with fewer parts than this, siblings stay apart, to keep the device busy
+    lone_rows: int = 0  # steps up to this size have a kernel of their own, if every span is lone
 
-    def shapes(self, size: int, spans: int, max_length: int) -> list[tuple[int, ...]]:
+    def shapes(self, size: int, spans: int, max_length: int, kv: int) -> list[tuple[int, ...]]:
         """Those of `Tiles`, for any step of `size` rows."""
         merges = min(size, spans * self.split_tokens)
         parts = min(self.max_parts, merges * -(-max_length // SEGMENT))
-        return [(3,), (min(size, size // self.whole_tokens + spans), 4), (parts, 7), (merges, 3)]
+        whole = min(size, size // self.whole_tokens + spans)
+        return [(3,), (whole, 4), (parts, 7), (merges, 3), (size * (size <= self.lone_rows), kv)]
 
 
 def plan_tiles(runs: Ints, blocks: Ints, tiling: Tiling) -> tuple[Ints, Ints, Ints]:

@@ -14,7 +14,7 @@ from typing import assert_never
 import numpy as np
 import torch
 
-from ...kernels.ops import NO_ADAPTER, SCRATCH_BLOCK, BatchFormat, Ints, Matrix
+from ...kernels.ops import NO_ADAPTER, SCRATCH_BLOCK, BatchFormat, Ints, Matrix, Mix
 from ...sampler.params import Sampling
 from ...sampler.reading import Reading
 from ...sampler.sampler import Fetched, Sampler, Vocabulary
@@ -131,7 +131,7 @@ class Runner:
         if len(self.layout.groups) > 1:
             self._clear(np.array([SCRATCH_BLOCK], np.int32))
         nothing = np.zeros(0, np.int32)
-        self._trunk(size, has_whole=True, adapted=self._adapts(nothing, size, always=True))
+        self._trunk(size, "any", adapted=self._adapts(nothing, size, always=True))
         self.sampler.load(nothing, nothing, nothing)
         size = min(size, self._max_rows)
         self._head(size, plain=False, adapted=self._adapts(nothing, size, always=True))
@@ -141,11 +141,10 @@ class Runner:
         assert self._ladder is not None
         kinds = (True, False) if self.bank else (False,)
         trunks = [
-            self._trunk_call(size, has_whole, adapted)
+            self._trunk_call(size, mix, adapted)
             for size in reversed(self._ladder.sizes)
             for adapted in kinds
-            for has_whole in (True, False)
-            if has_whole or self._format.can_lack_whole(size)
+            for mix in self._format.mixes(size)
         ]
         return trunks + [
             self._head_call(size, plain, adapted)
@@ -204,9 +203,8 @@ class Runner:
             self._ops.copy_block(self._arena, source, target)
         packed = self._format.pack(plan.spans, self._pad(len(plan.spans.tokens)))
         self._upload(packed.data, self._batch)
-        has_whole = packed.has_whole or not self._format.can_lack_whole(packed.size)
         adapted = self._adapts(plan.spans.slots.repeat(plan.spans.counts), packed.size)
-        self.graphs.run(*self._trunk_call(packed.size, has_whole, adapted))
+        self.graphs.run(*self._trunk_call(packed.size, packed.mix, adapted))
         self._computed = plan.spans, packed.positions
 
     def _read(self, plan: plans.Read) -> list[Fetched]:
@@ -240,14 +238,14 @@ class Runner:
     def _model(self, adapted: bool) -> Model:
         return self.bank.model if adapted and self.bank else self.model
 
-    def _trunk_call(self, size: int, has_whole: bool, adapted: bool) -> Call:
-        return ("trunk", size, has_whole, adapted), partial(self._trunk, size, has_whole, adapted)
+    def _trunk_call(self, size: int, mix: Mix, adapted: bool) -> Call:
+        return ("trunk", size, mix, adapted), partial(self._trunk, size, mix, adapted)
 
     def _head_call(self, size: int, plain: bool, adapted: bool) -> Call:
         return ("head", size, plain, adapted), partial(self._head, size, plain, adapted)
 
-    def _trunk(self, size: int, has_whole: bool, adapted: bool) -> None:
-        batch = self._format.view(self._batch, size, has_whole)
+    def _trunk(self, size: int, mix: Mix, adapted: bool) -> None:
+        batch = self._format.view(self._batch, size, mix)
         tokens = self._ops.exchange_tokens(self.sampler.history, batch)
         routed: list[torch.Tensor] = []
         results = self._model(adapted).trunk(tokens, batch, self._caches, routed)

@@ -56,7 +56,6 @@ class TrainingOps:
         self._cuts: dict[Tensor, Sequence[Cut]] = {}
         self._paddings: dict[Tensor, int | None] = {}
         self._checked: set[Hashable] = set()
-        self._rope: tuple[Tensor | None, HeadNorms | None] = None, None
 
     def follow(self, table: WeightTable, embedding: Matrix, padding: int | None) -> None:
         """Call this once the decoder is loaded. `padding` is a token of its `embedding`."""
@@ -169,29 +168,25 @@ class TrainingOps:
             residual.copy_(total)
         return exact(kernel, partial(formulas.norm, norm), total, *affine)
 
-    def rope_and_cache(
+    def self_attend(
         self,
         qkv: Tensor,
         angles: Tensor | None,
         norms: HeadNorms | None,
         cache: Cache,
         batch: Batch,
+        spec: AttentionSpec,
         store: bool = True,
-    ) -> None:
-        """Left to `attend`, since autograd cannot follow keys and values through the cache."""
-        self._rope = angles, norms
-
-    def attend(self, qkv: Tensor, cache: Cache, batch: Batch, spec: AttentionSpec) -> Tensor:
+    ) -> Tensor:
+        """Autograd cannot follow keys and values through the cache, so every layer stores them."""
         ops = self.backend
-        angles, norms = self._rope
 
         def kernel(qkv: Tensor, query: Tensor, key: Tensor, sinks: Tensor | None) -> Tensor:
             packed = norms and replace(
                 norms, query=ops.pack_vector(query), key=ops.pack_vector(key)
             )
-            rotated = ops.as_rows(qkv.clone())
-            ops.rope_and_cache(rotated, angles, packed, cache, batch)
-            return ops.attend(rotated, cache, batch, replace(spec, sinks=self._vector(sinks)))
+            scores = replace(spec, sinks=self._vector(sinks))
+            return ops.self_attend(ops.as_rows(qkv.clone()), angles, packed, cache, batch, scores)
 
         formula = Attention(cache.heads, spec, norms, angles, batch.positions, self.current.buckets)
         gains = (norms.query, norms.key) if norms else (None, None)

@@ -320,6 +320,19 @@ class CpuOps:
         self._attend((qkv.numpy(), stored, whole, rule, vector_or_none(spec.sinks)), out)
         return self._rounded(torch.from_numpy(out))
 
+    def self_attend(
+        self,
+        qkv: Tensor,
+        angles: Tensor | None,
+        norms: HeadNorms | None,
+        cache: Cache,
+        batch: Batch,
+        spec: AttentionSpec,
+        store: bool = True,
+    ) -> Tensor:
+        self.rope_and_cache(qkv, angles, norms, cache, batch, store)
+        return self.attend(qkv, cache, batch, spec)
+
     def _attend(self, job: attention.Job, out: Array) -> None:
         attention.attend(*job, out, self._threads)
 

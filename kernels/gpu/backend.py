@@ -38,6 +38,7 @@ from ..tiles import Tiling
 from . import adapters, check, layers
 from .arena import clear, page_bytes, pages
 from .attention import choice
+from .attention.rope import rope_and_cache
 from .epilogue import with_epilogue
 from .launch import aligned_copy, new_rows
 from .matmul_general import weights
@@ -219,10 +220,23 @@ class GpuOps:
         batch: Batch,
         store: bool = True,
     ) -> None:
-        layers.rope_and_cache(qkv, angles, norms, cache, batch, store)
+        rope_and_cache(qkv, angles, norms, cache, batch, store)
 
     def attend(self, qkv: Tensor, cache: Cache, batch: Batch, spec: AttentionSpec) -> Tensor:
         return self._attention(cache.heads)(qkv, cache, batch, spec)
+
+    def self_attend(
+        self,
+        qkv: Tensor,
+        angles: Tensor | None,
+        norms: HeadNorms | None,
+        cache: Cache,
+        batch: Batch,
+        spec: AttentionSpec,
+        store: bool = True,
+    ) -> Tensor:
+        attention = self._attention(cache.heads)
+        return attention.with_rope(qkv, angles, norms, cache, batch, spec, store)
 
     def _attention(self, heads: Heads) -> choice.Attention:
         return self._attentions.get(heads) or choice.reference(heads, self.dtype)

@@ -14,11 +14,12 @@ from triton.errors import TritonError
 from triton.runtime.errors import OutOfResources
 
 from ..arithmetics import grid_powers
-from ..batch import BatchFormat, Spans
+from ..batch import Batch, BatchFormat, Mix, Spans
 from ..cache import Cache, KvSpec, lay_out
 from ..constants import BLOCK, GRID_STEPS, SEGMENT
 from ..errors import StartupError
 from ..tensors import NO_WINDOW, AttentionSpec, Heads, Matrix, round_up
+from ..tiles import Tiling, enumerate_runs
 from .arena import page_bytes
 from .attention.choice import Attention
 from .formulas import grid_weights
@@ -117,8 +118,8 @@ def admitted_attention(
         raise _too_wide(heads, like) from error
     for attention in candidates:
         if all(
-            matches(partial(_attend_in_chunks, attention, *trial, chunk), wanted)
-            for chunk in {1, max(attention.tiling.split_tokens, 1), 101}
+            matches(partial(way, *trial), wanted)
+            for way in _ways(attention)
             for trial, wanted in zip(trials, expected, strict=True)
         ):
             return attention
@@ -130,10 +131,17 @@ def runnable_attention(candidates: Sequence[Attention], like: Tensor) -> Attenti
     heads = candidates[0].heads
     trial = _attention_inputs(heads, like, torch.Generator(like.device), cancel=False)
     for attention in candidates:
-        run = partial(_attend_in_chunks, attention, *trial, AttentionSpec(1.0), 101)
-        if _attempt(run) is not None:
+        runs = (partial(way, *trial, AttentionSpec(1.0)) for way in _ways(attention))
+        if all(_attempt(run) is not None for run in runs):
             return attention
     raise _too_wide(heads, like)
+
+
+def _ways(attention: Attention) -> list[Callable[[Tensor, Cache, AttentionSpec], Tensor]]:
+    """Between them, they use each of its kernels."""
+    chunks = {1, max(attention.tiling.split_tokens, 1), 101}
+    ways = [partial(_attend_in_chunks, attention, chunk=chunk) for chunk in chunks]
+    return [*ways, partial(_attend_as_lone, attention)] if attention.lone else [*ways]
 
 
 def _too_wide(heads: Heads, like: Tensor) -> StartupError:
@@ -154,23 +162,38 @@ def _attention_inputs(
         keys[:, BLOCK // 2 :] = keys[:, : BLOCK // 2]
         values[:, BLOCK // 2 :] = -values[:, : BLOCK // 2]
         keys, values = keys[:, order], values[:, order] * 1024
-    qkv = normal(_ATTENTION_LENGTH, (heads.query + 2 * heads.kv) * heads.width)
-    pages = (part.unflatten(0, (blocks, -1))[..., : heads.width] for part in (keys, values))
+    pages = [part.unflatten(0, (blocks, -1))[..., : heads.width] for part in (keys, values)]
+    rows = (part.transpose(1, 2).reshape(_ATTENTION_LENGTH, -1) for part in pages)
+    qkv = torch.cat([normal(_ATTENTION_LENGTH, heads.query * heads.width), *rows], 1)
     return aligned_copy(qkv), Cache(heads, 0, *pages)
 
 
 def _attend_in_chunks(
     attention: Attention, qkv: Tensor, cache: Cache, spec: AttentionSpec, chunk: int
 ) -> Tensor:
-    """Attend over one sequence, as if each chunk of it were a span of its own."""
+    return attention(qkv, cache, _in_chunks(attention.tiling, qkv, cache, chunk, "any"), spec)
+
+
+def _attend_as_lone(attention: Attention, qkv: Tensor, cache: Cache, spec: AttentionSpec) -> Tensor:
+    """Nothing is rotated, so a token writes what the cache holds already, and pages can be shared."""
+    angles = qkv.new_zeros((len(qkv), cache.heads.width), dtype=torch.float32)
+    angles[:, : cache.heads.width // 2] = 1
+    batch = _in_chunks(replace(attention.tiling, lone_rows=len(qkv)), qkv, cache, 1, "lone")
+    return attention.with_rope(qkv, angles, None, cache, batch, spec)
+
+
+def _in_chunks(tiling: Tiling, qkv: Tensor, cache: Cache, chunk: int, mix: Mix) -> Batch:
+    """One sequence, as if each chunk of it were a span of its own."""
     length = len(qkv)
     starts = np.arange(0, length, chunk, dtype=np.int32)
     counts = np.minimum(length - starts, chunk)
-    blocks = np.concatenate([np.arange(n, dtype=np.int32) for n in -(-(starts + counts) // BLOCK)])
+    _, blocks = enumerate_runs(-(-(starts + counts) // BLOCK))
     spans = Spans(np.zeros_like(starts), starts, counts, np.zeros(length, np.int32), blocks)
     layout = lay_out([KvSpec(cache.heads)], partial(page_bytes, dtype=qkv.dtype))
-    packer = BatchFormat(layout, lambda _: attention.tiling, len(starts), length)
-    return attention(qkv, cache, packer.batch_of(spans, length, qkv.device), spec)
+    packer = BatchFormat(layout, lambda _: tiling, len(starts), length)
+    return packer.view(
+        torch.from_numpy(packer.pack(spans, length).data).to(qkv.device), length, mix
+    )
 
 
 def matches(run: Callable[[], Tensor], expected: Tensor) -> bool:

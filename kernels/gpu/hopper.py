@@ -15,10 +15,11 @@ from .epilogue import finished
 
 OUTPUTS = gl.constexpr(64)  # of a product, for each warp group
 
-# Triton 3.6 has only the older name.
+# Triton 3.6 has only the older names.
 tma_load: Any = getattr(tma, "async_load", None) or getattr(
     tma, "async_copy_global_to_shared", None
 )
+thread_barrier: Any = getattr(gl, "barrier", None) or getattr(gl, "thread_barrier", None)
 
 
 def tiles_of(tensor: Tensor, shape: list[int], block: list[int]) -> TensorDescriptor:
@@ -48,6 +49,31 @@ def barriers(STAGES: gl.constexpr, READERS: gl.constexpr) -> "tuple[Any, Any]":
         mbarrier.init(free.index(stage), count=READERS)
     fence_async_shared()
     return full, free
+
+
+@gluon.jit
+def prefetch(first: gl.tensor, stride: gl.tensor, size: gl.tensor, ROWS: gl.constexpr) -> None:
+    """Have the L2 cache fetch `size` bytes of each row. For one warp."""
+    rows = gl.arange(0, ROWS, gl.BlockedLayout([1], [32], [1], [0]))
+    gl.inline_asm_elementwise(
+        "cp.async.bulk.prefetch.L2.global [$1], $2;",
+        "=r,l,r",
+        [first + rows * stride, size],
+        gl.int32,
+        False,
+        1,
+    )
+
+
+KNOBS = {"late": 0, "ahead": 0}
+
+
+def ahead_of(data: Tensor, ringed: int, programs: int, columns: int) -> tuple[Any, ...]:
+    size = min(
+        KNOBS["ahead"] * 2**20 // (min(programs, 132) * columns),
+        data.shape[1] * data.itemsize - ringed,
+    )
+    return data, data.stride(0), max(size, 0) // 128 * 128, KNOBS["late"]
 
 
 @gluon.jit

@@ -81,8 +81,8 @@ class SelfAttention:
             qkv = self.whole_norms.apply(ops, self.shard, qkv)
         if self.clip:
             qkv = ops.as_rows(qkv.clamp_(-self.clip, self.clip))
-        ops.rope_and_cache(qkv, self.angles, self.head_norms, cache, batch, store=self.stores)
-        mixed = ops.attend(qkv, cache, batch, self.scores)
+        rope = self.angles, self.head_norms
+        mixed = ops.self_attend(qkv, *rope, cache, batch, self.scores, self.stores)
         if self.is_gated:
             mixed = ops.times_sigmoid(mixed, qkv[:, -mixed.shape[1] :])
         return self.shard.join(ops, mixed, self.out.inputs)

@@ -162,8 +162,7 @@ class TransformersModel:
             assert isinstance(cache, Cache)
             heads = [x[0].transpose(0, 1) for x in (query, key, value)]
             qkv = ops.as_rows(torch.cat(heads, dim=1).flatten(1))
-            ops.rope_and_cache(qkv, None, None, cache, batch)
-            attended = ops.attend(qkv, cache, batch, attention).contiguous()
+            attended = ops.self_attend(qkv, None, None, cache, batch, attention).contiguous()
             return attended.view(1, *heads[0].shape).to(query.dtype)
 
         return [self._outline.run(tokens, batch.positions, attend).last_hidden_state[0]]

@@ -1,5 +1,6 @@
 """The tiles that attention can be done in. The start-up check takes the first that passes."""
 
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, replace
 
@@ -9,14 +10,18 @@ from torch import Tensor
 
 from ...batch import Batch
 from ...cache import Cache
-from ...tensors import AttentionSpec, Heads
+from ...tensors import AttentionSpec, HeadNorms, Heads
 from ...tiles import Tiling
 from ..launch import new_rows
 from .job import Job, WholeTile
 from .kernel import MAX_PARTS, Tile
+from .rope import rope_and_cache
 
 _SPLIT_ROWS = 64  # a span with no more (token, head) pairs is split
 _CROWD = 1024  # programs, which stay enough for every processor when siblings share theirs
+_LONE_ROWS = 64
+
+Lone = Callable[[Job, Tensor | None, HeadNorms | None], Tensor]
 
 
 @dataclass(frozen=True)
@@ -26,6 +31,7 @@ class Attention:
     heads: Heads
     whole: WholeTile
     split: Tile | None = None
+    lone: Lone | None = None  # does it all, RoPE included, when every span is lone
 
     @property
     def tiling(self) -> Tiling:
@@ -34,7 +40,10 @@ class Attention:
             return Tiling(whole_tokens)
         split_tokens = max(self.split.rows, _SPLIT_ROWS) // self.heads.group
         tile = self.split.rows // self.heads.group
-        return Tiling(whole_tokens, split_tokens, tile, MAX_PARTS, _CROWD // self.heads.kv)
+        lone_rows = _LONE_ROWS if self.lone else 0
+        return Tiling(
+            whole_tokens, split_tokens, tile, MAX_PARTS, _CROWD // self.heads.kv, lone_rows
+        )
 
     def __call__(self, qkv: Tensor, cache: Cache, batch: Batch, spec: AttentionSpec) -> Tensor:
         job = Job(qkv, cache, batch.blocks, batch.tiles[self.heads], spec)
@@ -44,6 +53,22 @@ class Attention:
         if self.split is not None:
             self.split.in_parts(job, out)
         return out
+
+    def with_rope(
+        self,
+        qkv: Tensor,
+        angles: Tensor | None,
+        norms: HeadNorms | None,
+        cache: Cache,
+        batch: Batch,
+        spec: AttentionSpec,
+        store: bool = True,
+    ) -> Tensor:
+        tiles = batch.tiles[self.heads]
+        if self.lone and store and len(tiles.arrivals):
+            return self.lone(Job(qkv, cache, batch.blocks, tiles, spec), angles, norms)
+        rope_and_cache(qkv, angles, norms, cache, batch, store)
+        return self(qkv, cache, batch, spec)
 
 
 def _plain_tile(heads: Heads, dtype: torch.dtype) -> Tile:
@@ -79,8 +104,10 @@ def candidates(heads: Heads, dtype: torch.dtype) -> list[Attention]:
         if 128 < heads.width <= 256:
             choices.insert(0, Attention(heads, tall, narrow))
         with suppress(ImportError, AttributeError):  # Gluon is experimental, and its names move
-            from . import kernel_hopper
+            from . import kernel_hopper, kernel_lone
 
             if kernel_hopper.suits(heads):
                 choices.insert(0, Attention(heads, kernel_hopper.Tile(), deep))
+            if kernel_lone.suits(heads):
+                choices.insert(0, replace(choices[0], lone=kernel_lone.attend_lone))
     return choices

@@ -24,8 +24,8 @@ from ...tensors import Heads
 from ..arithmetic import LOG2_E, MASKED, exp, fma
 from ..formulas import divide, grid_weights, power_of_two, soft_cap
 from ..launch import admit_next, begin, options, wait
-from ..layers import key_places
 from .job import Job
+from .rope import key_places
 
 BLOCK = tl.constexpr(constants.BLOCK)
 SEGMENT = tl.constexpr(constants.SEGMENT)

@@ -16,6 +16,7 @@ from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
 from ... import constants
+from ...cache import Cache
 from ...tensors import Heads
 from ..formulas import divide, grid_weights, power_of_two, soft_cap
 from ..hopper import barriers, tma_load
@@ -224,6 +225,19 @@ def suits(heads: Heads) -> bool:
     return is_hopper() and heads.width in (64, 128) and heads.group <= 32
 
 
+def pages_of(cache: Cache) -> tuple[TensorDescriptor, TensorDescriptor, int]:
+    """Keys, values and a block's rows. The copy engine sees the arena as rows of a head's width."""
+    width = cache.heads.width
+    layout = gl.NVMMASharedLayout(swizzle_byte_width=128, element_bitwidth=16, rank=2)
+    block_rows = cache.keys.stride(0) // width
+    rows = (len(cache.keys) - 1) * block_rows + cache.heads.kv * constants.BLOCK
+    keys, values = (
+        TensorDescriptor(stored, [rows, width], [width, 1], [constants.BLOCK, width], layout)
+        for stored in (cache.keys, cache.values)
+    )
+    return keys, values, block_rows
+
+
 @dataclass(frozen=True)
 class Tile:
     rows: int = 2 * ROWS.value
@@ -232,14 +246,7 @@ class Tile:
         qkv, cache, blocks, tiles, spec = job
         heads = cache.heads
         width = heads.width
-        layout = gl.NVMMASharedLayout(swizzle_byte_width=128, element_bitwidth=16, rank=2)
-        # The copy engine sees the arena as rows of one head's width.
-        block_rows = cache.keys.stride(0) // width
-        rows = (len(cache.keys) - 1) * block_rows + heads.kv * constants.BLOCK
-        keys, values = (
-            TensorDescriptor(stored, [rows, width], [width, 1], [constants.BLOCK, width], layout)
-            for stored in (cache.keys, cache.values)
-        )
+        keys, values, block_rows = pages_of(cache)
         _attend_whole[heads.kv, len(tiles.whole)](
             *(qkv, keys, values, block_rows, blocks, cache.column, blocks.shape[1]),
             *(tiles.whole, tiles.used, out, spec.sinks, spec.scale, spec.window, heads.cap),

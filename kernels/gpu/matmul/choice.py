@@ -89,4 +89,4 @@ def _streamed(like: Matrix, rows: int) -> list[Product]:
 
 
 def _is_near(tile_rows: int, rows: int) -> bool:
-    return rows / 4 <= tile_rows < 2 * rows
+    return rows / 4 <= tile_rows < max(2 * rows, 17)

@@ -15,13 +15,22 @@ from triton.experimental.gluon.language.nvidia import hopper
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 
 from ...tensors import Matrix
-from ..hopper import OUTPUTS, barriers, ring_for, store_transposed, tiles_of, tma_load
+from ..hopper import (
+    OUTPUTS,
+    ahead_of,
+    barriers,
+    prefetch,
+    ring_for,
+    store_transposed,
+    tiles_of,
+    tma_load,
+)
 from ..launch import admit_next, new_rows, options, wait
 from .kernel import place_of, readable_rows
 
 
 @gluon.jit
-def _load(shared: "tuple[Any, ...]") -> None:
+def _load(shared: "tuple[Any, ...]", data, data_stride, ahead) -> None:
     x, xs, w, ws, full, free, row, column, count = shared
     STAGES: gl.constexpr = full.shape[0]
     DEPTH: gl.constexpr = ws.shape[2]
@@ -30,6 +39,12 @@ def _load(shared: "tuple[Any, ...]") -> None:
     for index in range(early):
         mbarrier.expect(full.index(index), BYTES)
         tma_load(w, [column, index * DEPTH], full.index(index), ws.index(index))
+    if (ahead > 0) & (gl.program_id(0) < 132):
+        prefetch(
+            data + column.to(gl.int64) * data_stride + STAGES * DEPTH, data_stride, ahead, OUTPUTS
+        )
+    if count <= 2 * STAGES:
+        admit_next()
     wait()
     for index in range(early):
         tma_load(x, [row, index * DEPTH], full.index(index), xs.index(index))
@@ -39,6 +54,7 @@ def _load(shared: "tuple[Any, ...]") -> None:
         mbarrier.expect(full.index(stage), BYTES)
         tma_load(w, [column, index * DEPTH], full.index(stage), ws.index(stage))
         tma_load(x, [row, index * DEPTH], full.index(stage), xs.index(stage))
+    admit_next()
 
 
 @gluon.jit
@@ -64,7 +80,7 @@ def _multiply(
     store_transposed(total, target, row, column, bias, EPILOGUE)
 
 
-@gluon.jit(do_not_specialize=["m"])
+@gluon.jit(do_not_specialize=["m", "data_stride", "ahead", "late"])
 def streamed_product(
     x: gl.tensor,
     w: gl.tensor,
@@ -74,16 +90,26 @@ def streamed_product(
     n: gl.tensor,
     count: gl.tensor,
     stride: gl.tensor,
+    data,
+    data_stride,
+    ahead,
+    late,
     EPILOGUE: gl.constexpr,
     STAGES: gl.constexpr,
 ) -> None:
-    admit_next()
+    if late == 0:
+        admit_next()
     row, column = place_of(gl.program_id(0), m, n, x.block_type.shape[0], OUTPUTS)
     full, free = barriers(STAGES, 1)
     shared = x, ring_for(x, STAGES), w, ring_for(w, STAGES), full, free, row, column, count
     target = out, m, n, stride
     gl.warp_specialize(
-        [(_multiply, (shared, target, bias, EPILOGUE)), (_load, (shared,))], [1], [24]
+        [
+            (_multiply, (shared, target, bias, EPILOGUE)),
+            (_load, (shared, data, data_stride, ahead)),
+        ],
+        [1],
+        [24],
     )
 
 
@@ -101,6 +127,7 @@ class Tile:
             tiles_of(x, [readable_rows(x), k], [self.rows, self.depth]),
             tiles_of(weight.data, [n, k], [OUTPUTS.value, self.depth]),
             *(weight.bias, out, m, n, triton.cdiv(k, self.depth), out.stride(0)),
+            *ahead_of(weight.data, 2 * self.stages * self.depth, n // 64, 64),
             *(weight.epilogue, self.stages),
             **options(num_warps=4, maxnreg=max(48, 32 + self.rows // 2)),
         )

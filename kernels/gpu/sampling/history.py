@@ -9,7 +9,7 @@ from ... import slots
 from ...batch import Batch
 from ...slots import History, Rows, Settings
 from ..arithmetic import mix
-from ..launch import begin, options
+from ..launch import admit_next, begin, options, wait
 
 NO_SLOT = tl.constexpr(batches.NO_SLOT)
 PENDING = tl.constexpr(batches.PENDING)
@@ -48,6 +48,16 @@ def exchange_tokens(history: History[Tensor], batch: Batch) -> Tensor:
         **options(),
     )
     return out
+
+
+@triton.jit
+def slot_of(rows: "Rows[tl.tensor]", row: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """A slot that can be read, and whether it is the row's, which padding has none of.
+
+    Only the host writes rows and settings, so a kernel may read them before it waits.
+    """
+    slot = tl.load(rows.slot + row)
+    return tl.maximum(slot, 0).to(tl.int64), slot != NO_SLOT
 
 
 @triton.jit
@@ -91,16 +101,17 @@ def commit(
     VOCABULARY: tl.constexpr,
 ) -> None:
     """One program for each row. It is a launch of its own, so no reader races with it."""
-    begin()
-    slot = tl.load(rows.slot + tl.program_id(0)).to(tl.int64)
+    admit_next()
+    slot, is_real = slot_of(rows, tl.program_id(0))
     settled = tl.load(rows.settled + tl.program_id(0))
-    if (slot != NO_SLOT) & (settled > 0):
+    marked = tl.load(settings.marked + slot) != 0
+    length = tl.maximum(settled, tl.load(settings.prompt_length + slot))
+    count_from = tl.load(settings.count_from + slot)
+    wait()
+    if is_real & (settled > 0):
         known = history.tokens + slot * max_length
         marks = history.marks + slot * VOCABULARY
         committed = tl.load(history.committed + slot)
-        marked = tl.load(settings.marked + slot) != 0
-        length = tl.maximum(settled, tl.load(settings.prompt_length + slot))
-        count_from = tl.load(settings.count_from + slot)
         context = tl.where(committed > 0, tl.load(history.context + slot), 0)
         top_p = top_p_at(settings, history, known, slot, length)
         for start in range(committed, length, _PIECE):

@@ -32,9 +32,9 @@ from ..arithmetic import (
     token_of,
     weight,
 )
-from ..launch import begin, options
+from ..launch import admit_next, begin, options, wait
 from . import truncation
-from .history import NO_SLOT, PROMPT_TOO, SEEN, commit, context_at
+from .history import NO_SLOT, PROMPT_TOO, SEEN, commit, context_at, slot_of
 from .truncation import CHUNK, GROUP, chunk_peak, staged_slot
 from .workspace import Stage, Summary, new_stage, new_summary
 
@@ -126,23 +126,23 @@ def _scan(
     VOCABULARY: tl.constexpr,
     PLAIN: tl.constexpr,
 ) -> None:
-    begin()
+    admit_next()
     chunk = tl.program_id(0)
     row = tl.program_id(1).to(tl.int64)
-    slot = tl.load(rows.slot + row).to(tl.int64)
+    slot, is_real = slot_of(rows, row)
     length = tl.load(rows.position + row) + 1
-    if slot != NO_SLOT:
+    shaped = length >= tl.load(settings.prompt_length + slot)
+    if not PLAIN:
+        shaped = shaped | (tl.load(settings.processed + slot) == PROMPT_TOO)
+    staged = tl.load(settings.staged + slot) != 0
+    logprobs = tl.load(settings.logprobs + slot)
+    temperature = tl.load(settings.temperature + slot)
+    seed = tl.load(settings.seed + slot)
+    wait()
+    if is_real:
         at = row * tl.num_programs(0) + chunk
         tokens = chunk * CHUNK + tl.arange(0, CHUNK)
         raw = tl.load(logits + row * stride + tokens, tokens < VOCABULARY, MASKED).to(tl.float32)
-        # Settings are loaded before the first reduction, so that their latencies overlap.
-        shaped = length >= tl.load(settings.prompt_length + slot)
-        if not PLAIN:
-            shaped = shaped | (tl.load(settings.processed + slot) == PROMPT_TOO)
-        staged = tl.load(settings.staged + slot) != 0
-        logprobs = tl.load(settings.logprobs + slot)
-        temperature = tl.load(settings.temperature + slot)
-        seed = tl.load(settings.seed + slot)
         known = history.tokens + slot * max_length
         context = context_at(history, known, slot, length)
         peak = tl.max(tl.where(raw < INFINITY, raw, INFINITY))
@@ -270,18 +270,19 @@ def _finish(
     LANES: tl.constexpr,
     NAMED: tl.constexpr,
 ) -> None:
-    begin()
+    admit_next()
     row = tl.program_id(0).to(tl.int64)
-    slot = tl.load(rows.slot + row).to(tl.int64)
+    slot, is_real = slot_of(rows, row)
     length = tl.load(rows.position + row) + 1
-    if slot != NO_SLOT:
+    draws = length >= tl.load(settings.prompt_length + slot)
+    mode = tl.load(settings.processed + slot)
+    top = tl.load(settings.logprobs + slot)
+    wait()
+    if is_real:
         at = row * CHUNKS + tl.arange(0, LANES)
         real = tl.arange(0, LANES) < CHUNKS
-        draws = length >= tl.load(settings.prompt_length + slot)
-        mode = tl.load(settings.processed + slot)
         shaped = draws | (mode == PROMPT_TOO)
         processed = shaped & (mode != 0)
-        top = tl.load(settings.logprobs + slot)
         peaks = tl.load(summary.raw_peak + at, real, MASKED)
         winner = tl.max(tl.load(summary.winner + at, real, LOWEST_RANK))
         token = tl.load(history.tokens + slot * max_length + length, ~draws, token_of(winner))
@@ -321,6 +322,9 @@ def _finish(
         tl.store(out.place + row * out_stride, place)
 
 
+K = {"scan": 4, "columns": 512, "cut": 8, "bound": 1, "finish": 4}
+
+
 def read(
     logits: Tensor,
     settings: Settings[Tensor],
@@ -341,19 +345,23 @@ def read(
     _scan[chunks, count](
         *(logits, *state, summary, stage, stride, max_length, drawable, vocabulary, plain),
         # Capping the registers of the variant with penalties lets more programs share an SM.
-        **({"num_warps": 4} if plain else {"num_warps": 8, "maxnreg": 64}),
+        **({"num_warps": K["scan"]} if plain else {"num_warps": 8, "maxnreg": 64}),
         **options(),
     )
     if not plain:
         groups = stage.group_peaks.shape[1]
         lanes = triton.next_power_of_2(groups)
-        truncation.bound[(count,)](*state, stage, max_length, groups, lanes, **options(num_warps=1))
+        truncation.bound[(count,)](
+            *state, stage, max_length, groups, lanes, **options(num_warps=K["bound"])
+        )
         truncation.sift[chunks, count](settings, rows, stage, **options(num_warps=4))
         width = stage.candidates.shape[1]
-        truncation.cut[(count,)](settings, rows, stage, width, COLUMNS=512, **options(num_warps=8))
+        truncation.cut[(count,)](
+            settings, rows, stage, width, COLUMNS=K["columns"], **options(num_warps=K["cut"])
+        )
         _draw_staged[chunks, count](*state, summary, stage, max_length, **options(num_warps=4))
     _finish[(count,)](
         *(logits, *state, summary, stage, out, stride, out.tokens.stride(0), max_length),
         *(vocabulary, chunks, triton.next_power_of_2(chunks), history.named.shape[1]),
-        **options(),
+        **options(num_warps=K["finish"]),
     )

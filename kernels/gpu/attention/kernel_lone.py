@@ -1,0 +1,417 @@
+"""RoPE, the cache write, attention and its merge in one Hopper kernel, for a step of lone tokens.
+
+Such a step is bound by latency. Its earlier keys are not written meanwhile, so one warp loads them
+while earlier kernels still run, and the newest key and value are patched in from registers. Keys
+are the left factor, which leaves no idle rows. The last segment of a query to finish merges all.
+
+The arithmetic is that of `rope.py` and `kernel.py`.
+"""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import triton
+import triton.experimental.gluon.language as gl
+from torch import Tensor
+from triton.experimental import gluon
+from triton.experimental.gluon.language.nvidia.hopper import mbarrier, mma_v2
+
+from ...tensors import HeadNorms, Heads
+from ..arithmetic import LOG2_E, MASKED
+from ..formulas import divide, grid_weights, inverse_root, mean, power_of_two, soft_cap
+from ..hopper import barriers, ring_for, thread_barrier, tma_load
+from ..launch import admit_next, is_hopper, new_rows, options, processors, wait
+from .job import Job
+from .kernel import BLOCK, MAX_PARTS, NO_SCORE, SEGMENT
+from .kernel_hopper import pages_of
+from .rope import storable
+
+PAGES = gl.constexpr(SEGMENT.value // BLOCK.value)  # in a segment
+UNROLLED = gl.constexpr(8)  # parts that the merge loads together
+
+# A product's columns are the query heads that share a key-value head.
+SUMS = gl.constexpr(gl.NVMMADistributedLayout([2, 0], [4, 1], [16, 8]))
+LEFT = gl.constexpr(gl.DotOperandLayout(0, SUMS.value, 2))
+RIGHT = gl.constexpr(gl.DotOperandLayout(1, SUMS.value, 2))
+BY_HEAD = gl.constexpr(gl.SliceLayout(0, SUMS.value))
+
+State = tuple[gl.tensor, gl.tensor, gl.tensor]  # top, mass, total [width, heads]
+Bundle = tuple[Any, ...]
+
+_RING_BYTES = 192 * 1024
+LATE = 0
+
+
+@gluon.jit
+def _blocks_of(plan: "Bundle", tile: gl.tensor) -> "tuple[gl.tensor, ...]":
+    """A split tile's table, and its first and last page. Behind a window, it has none."""
+    _, _, blocks, step, window = plan
+    position = gl.load(tile + 2)
+    opening = gl.load(tile + 4) * PAGES
+    first = gl.maximum(gl.maximum(position + 1 - window, 0) // BLOCK, opening)
+    last = gl.minimum(position // BLOCK, opening + PAGES - 1)
+    return blocks + gl.load(tile + 3) * step, first, last
+
+
+@gluon.jit
+def _load(
+    plan: "Bundle",
+    ring: "Bundle",
+    keys: gl.tensor,
+    values: gl.tensor,
+    block_rows: gl.tensor,
+    KV_HEADS: gl.constexpr,
+) -> None:
+    tiles, jobs, _, step, _ = plan
+    ks, vs, full, free = ring
+    STAGES: gl.constexpr = full.shape[0]
+    turn = 0
+    for job in range(gl.program_id(0), jobs, gl.num_programs(0)):
+        table, first, last = _blocks_of(plan, tiles + job // KV_HEADS * 7)
+        for page in range(first, last + 1):
+            at = gl.load(table + page * step) * block_rows + job % KV_HEADS * BLOCK
+            stage = turn % STAGES
+            mbarrier.wait(free.index(stage), turn // STAGES & 1 ^ 1)
+            mbarrier.expect(full.index(stage), 2 * keys.block_type.nbytes)
+            tma_load(keys, [at, 0], full.index(stage), ks.index(stage))
+            tma_load(values, [at, 0], full.index(stage), vs.index(stage))
+            turn += 1
+    admit_next()
+
+
+@gluon.jit
+def _halves(start: gl.tensor, real: gl.tensor) -> "tuple[gl.tensor, gl.tensor]":
+    HALF: gl.constexpr = start.shape[1]
+    return gl.load(start, real, 0).to(gl.float32), gl.load(start + HALF, real, 0).to(gl.float32)
+
+
+@gluon.jit
+def _rotated(halves: "Bundle", gains: "Bundle", eps: gl.tensor, turns: "Bundle") -> gl.tensor:
+    """Whole heads in fp32. What is empty or None is left out."""
+    a, b = halves
+    if eps is not None:
+        squares = gl.convert_layout(mean(a * a + b * b, 2 * a.shape[1], False), a.type.layout)
+        scale = inverse_root(squares + eps, False)
+        a, b = a * scale, b * scale
+    if len(gains):
+        a, b = a * gains[0], b * gains[1]
+    if len(turns):
+        a, b = a * turns[0] - b * turns[1], b * turns[0] + a * turns[1]
+    return gl.join(a, b).permute(0, 2, 1).reshape(a.shape[0], 2 * a.shape[1])
+
+
+@gluon.jit
+def _newest(
+    row: gl.tensor,
+    head: gl.tensor,
+    position: gl.tensor,
+    angles: gl.tensor,
+    query_gain: gl.tensor,
+    key_gain: gl.tensor,
+    eps: gl.tensor,
+    SHAPE: gl.constexpr,
+) -> "tuple[gl.tensor, ...]":
+    """A row's queries, key and value for one key-value head. It waits for the kernel before."""
+    WIDTH: gl.constexpr = SHAPE.width
+    LAYOUT: gl.constexpr = gl.BlockedLayout([1, WIDTH // 32], [2, 16], [4, 1], [1, 0])
+    columns = gl.arange(0, WIDTH // 2, gl.SliceLayout(0, LAYOUT))[None, :]
+    heads = gl.arange(0, SHAPE.columns, gl.SliceLayout(1, LAYOUT))[:, None]
+    real = columns >= 0
+    turns = (
+        () if angles is None else _halves(angles + position.to(gl.int64) * WIDTH + columns, real)
+    )
+    query_gains = () if eps is None else _halves(query_gain + columns, real)
+    key_gains = () if eps is None else _halves(key_gain + columns, real)
+    wait()
+    queries = _halves(row + (head * SHAPE.group + heads) * WIDTH + columns, heads < SHAPE.group)
+    key = _halves(row + (SHAPE.kv * SHAPE.group + head) * WIDTH + columns, real)
+    value = _halves(row + (SHAPE.kv * (SHAPE.group + 1) + head) * WIDTH + columns, real)
+    key, value = storable(
+        _rotated(key, key_gains, eps, turns),
+        _rotated(value, (), eps if SHAPE.norms_values else None, ()),
+    )
+    KIND: gl.constexpr = row.dtype.element_ty
+    queries = _rotated(queries, query_gains, eps, turns).to(KIND).permute(1, 0)
+    return (
+        gl.convert_layout(queries, RIGHT),
+        gl.convert_layout(key.to(KIND).reshape(WIDTH), gl.SliceLayout(0, LEFT)),
+        gl.convert_layout(value.to(KIND).reshape(WIDTH), gl.SliceLayout(1, LEFT)),
+    )
+
+
+@gluon.jit
+def _scores(ring: "Bundle", turn: gl.tensor, queries: gl.tensor) -> gl.tensor:
+    ks, _, full, _ = ring
+    stage = turn % full.shape[0]
+    mbarrier.wait(full.index(stage), turn // full.shape[0] & 1)
+    nothing = gl.zeros([BLOCK, queries.shape[1]], gl.float32, SUMS)
+    return mma_v2(ks.index(stage).load(LEFT), queries, nothing)
+
+
+@gluon.jit
+def _seen(
+    scores: gl.tensor, behind: gl.tensor, window: gl.tensor, scale: gl.tensor, CAP: gl.constexpr
+) -> gl.tensor:
+    """Capped, masked, and given whole to every warp. The first key is `behind` the query."""
+    if CAP is not None:
+        scores = soft_cap(scores * scale, CAP, False)
+    distance = behind - gl.arange(0, BLOCK, gl.SliceLayout(1, SUMS))[:, None]
+    scores = gl.where(distance.to(gl.uint32) < window.to(gl.uint32), scores, MASKED)
+    return gl.convert_layout(scores, RIGHT)
+
+
+@gluon.jit
+def _absorb(state: "State", scores: gl.tensor, values: gl.tensor, rate: gl.tensor) -> "State":
+    top = gl.maximum(state[0], gl.ceil(gl.max(scores, 0) * rate))
+    shrink = gl.convert_layout(power_of_two(state[0] - top), BY_HEAD)[None, :]
+    weights = grid_weights(scores, rate, top[None, :], values.dtype)
+    mass = mma_v2(gl.full([16, BLOCK], 1, values.dtype, LEFT), weights, state[1] * shrink)
+    return top, mass, mma_v2(values, weights, state[2] * shrink)
+
+
+@gluon.jit
+def _segment(
+    ring: "Bundle",
+    turn: gl.tensor,
+    newest: "Bundle",
+    behind: gl.tensor,
+    count: gl.tensor,
+    window: gl.tensor,
+    scale: gl.tensor,
+    CAP: gl.constexpr,
+) -> "State":
+    """Walk `count` blocks. One's scores are found while the one before is absorbed."""
+    _, vs, _, free = ring
+    queries, key, value = newest
+    STAGES: gl.constexpr = free.shape[0]
+    WIDTH: gl.constexpr = queries.shape[0]
+    COLUMNS: gl.constexpr = queries.shape[1]
+    rate = scale * LOG2_E if CAP is None else LOG2_E
+    state = (
+        gl.full([COLUMNS], NO_SCORE, gl.float32, gl.SliceLayout(0, RIGHT)),
+        gl.zeros([16, COLUMNS], gl.float32, SUMS),
+        gl.zeros([WIDTH, COLUMNS], gl.float32, SUMS),
+    )
+    scores = _scores(ring, turn, queries)
+    own = mma_v2(key[None, :].broadcast_to(BLOCK, WIDTH), queries, gl.zeros_like(scores))
+    for _block in range(count - 1):
+        seen = _seen(scores, behind, window, scale, CAP)
+        scores = _scores(ring, turn + 1, queries)
+        state = _absorb(state, seen, vs.index(turn % STAGES).permute((1, 0)).load(LEFT), rate)
+        thread_barrier()
+        mbarrier.arrive(free.index(turn % STAGES))
+        behind -= BLOCK
+        turn += 1
+    scores = gl.where(gl.arange(0, BLOCK, gl.SliceLayout(1, SUMS))[:, None] == behind, own, scores)
+    seen = _seen(scores, behind, window, scale, CAP)
+    values = vs.index(turn % STAGES).permute((1, 0)).load(LEFT)
+    is_own = gl.arange(0, BLOCK, gl.SliceLayout(0, LEFT))[None, :] == behind
+    top, mass, total = _absorb(state, seen, gl.where(is_own, value[:, None], values), rate)
+    thread_barrier()
+    mbarrier.arrive(free.index(turn % STAGES))
+    return gl.convert_layout(top, BY_HEAD), gl.max(mass, 0), total
+
+
+@gluon.jit
+def _merge(state: "State", part: "State") -> "State":
+    top = gl.maximum(state[0], part[0])
+    old = power_of_two(state[0] - top)
+    new = power_of_two(part[0] - top)
+    total = gl.fma(state[2], old[None, :], part[2] * new[None, :])
+    return top, gl.fma(state[1], old, part[1] * new), total
+
+
+@gluon.jit
+def _finish(
+    part: "State",
+    own: gl.tensor,  # this part's place among its query's
+    count: gl.tensor,
+    parts: gl.tensor,  # the first, at this key-value head
+    arrivals: gl.tensor,
+    sinks: gl.tensor,
+    out: gl.tensor,
+    SHAPE: gl.constexpr,
+) -> None:
+    WIDTH: gl.constexpr = SHAPE.width
+    PART: gl.constexpr = SHAPE.kv * SHAPE.group * (WIDTH + 8)
+    heads = gl.arange(0, SHAPE.columns, BY_HEAD)
+    lanes = gl.arange(0, WIDTH, gl.SliceLayout(1, SUMS))[:, None]
+    real = heads < SHAPE.group
+    state = gl.full_like(part[0], NO_SCORE), gl.zeros_like(part[1]), gl.zeros_like(part[2])
+    is_last = count == 1
+    if is_last:
+        state = _merge(state, part)
+    else:
+        places = parts + heads * (WIDTH + 8)
+        gl.store(places + own * PART + WIDTH, part[0], real)
+        gl.store(places + own * PART + WIDTH + 1, part[1], real)
+        gl.store(places[None, :] + own * PART + lanes, part[2], real[None, :])
+        thread_barrier()
+        is_last = gl.atomic_add(arrivals, 1, sem="acq_rel") == count - 1
+        if is_last:
+            gl.store(arrivals, 0)  # for the next layer
+            for start in range(0, count, UNROLLED):
+                for more in gl.static_range(UNROLLED):
+                    source = places + (start + more) * PART
+                    there = real & (start + more < count)
+                    top = gl.load(source + WIDTH, there, NO_SCORE)
+                    mass = gl.load(source + WIDTH + 1, there, 0)
+                    total = gl.load(source[None, :] + lanes, there[None, :], 0)
+                    state = _merge(state, (top, mass, total))
+    if is_last:
+        if sinks is not None:
+            sink = gl.load(sinks + heads, real, 0)
+            highest = gl.ceil(sink * LOG2_E)
+            weight = grid_weights(sink, LOG2_E, highest, out.dtype.element_ty).to(gl.float32)
+            state = _merge(state, (highest, weight, gl.zeros_like(part[2])))
+        result = state[2] * divide(gl.full_like(state[1], 1.0), state[1])[None, :]
+        gl.store(out + heads[None, :] * WIDTH + lanes, result, real[None, :])
+
+
+@gluon.jit
+def _attend(
+    plan: "Bundle",
+    ring: "Bundle",
+    rows: "Bundle",
+    cache: "Bundle",
+    angles: gl.tensor,
+    query_gain: gl.tensor,
+    key_gain: gl.tensor,
+    eps: gl.tensor,
+    sinks: gl.tensor,
+    scale: gl.tensor,
+    SHAPE: gl.constexpr,
+) -> None:
+    tiles, jobs, _, step, window = plan
+    qkv, stride, out, parts, arrivals = rows
+    keys, values, block_rows = cache
+    WIDTH: gl.constexpr = SHAPE.width
+    QUERY_HEADS: gl.constexpr = SHAPE.kv * SHAPE.group
+    turn = 0
+    for job in range(gl.program_id(0), jobs, gl.num_programs(0)):
+        tile = tiles + job // SHAPE.kv * 7
+        head = job % SHAPE.kv
+        table, first, last = _blocks_of(plan, tile)
+        row = gl.load(tile)
+        position = gl.load(tile + 2)
+        opening = gl.maximum(position + 1 - window, 0) // SEGMENT  # the first that it sees
+        own = gl.load(tile + 4) - opening
+        first_part = gl.load(tile + 5)
+        if first <= last:
+            block = gl.load(table + last * step)
+            source = qkv + row * stride
+            newest = _newest(source, head, position, angles, query_gain, key_gain, eps, SHAPE)
+            if last == position // BLOCK:
+                at = (block.to(gl.int64) * block_rows + head * BLOCK + position % BLOCK) * WIDTH
+                gl.store(keys + at + gl.arange(0, WIDTH, newest[1].type.layout), newest[1])
+                gl.store(values + at + gl.arange(0, WIDTH, newest[2].type.layout), newest[2])
+            walk = position - first * BLOCK, last + 1 - first, window
+            part = _segment(ring, turn, newest, *walk, scale, SHAPE.cap)
+            turn += last + 1 - first
+            _finish(
+                part,
+                own,
+                position // SEGMENT + 1 - opening,
+                parts + (first_part * QUERY_HEADS + head * SHAPE.group) * (WIDTH + 8),
+                arrivals + row * SHAPE.kv + head,
+                None if sinks is None else sinks + head * SHAPE.group,
+                out + (row * QUERY_HEADS + head * SHAPE.group) * WIDTH,
+                SHAPE,
+            )
+    if gl.program_id(0) == 0:  # even with no job; the other idle programs make room at once
+        wait()
+
+
+@gluon.jit(do_not_specialize=["block_rows", "column", "step", "window", "late"])
+def _attend_lone(
+    qkv: gl.tensor,
+    stride: gl.tensor,
+    angles: gl.tensor,
+    query_gain: gl.tensor,
+    key_gain: gl.tensor,
+    eps: gl.tensor,
+    key_pages: gl.tensor,
+    value_pages: gl.tensor,
+    keys: gl.tensor,
+    values: gl.tensor,
+    block_rows: gl.tensor,
+    blocks: gl.tensor,
+    column: gl.tensor,
+    step: gl.tensor,
+    tiles: gl.tensor,
+    used: gl.tensor,
+    arrivals: gl.tensor,
+    parts: gl.tensor,
+    out: gl.tensor,
+    sinks: gl.tensor,
+    scale: gl.tensor,
+    window: gl.tensor,
+    late: gl.tensor,
+    SHAPE: gl.constexpr,
+    STAGES: gl.constexpr,
+) -> None:
+    if late == 0:
+        admit_next()
+    plan = tiles, gl.load(used + 1) * SHAPE.kv, blocks + column, step, window
+    full, free = barriers(STAGES, 1)
+    ring = ring_for(key_pages, STAGES), ring_for(value_pages, STAGES), full, free
+    rows = qkv, stride, out, parts, arrivals
+    cache = keys, values, block_rows
+    KV_HEADS: gl.constexpr = SHAPE.kv
+    gl.warp_specialize(
+        [
+            (
+                _attend,
+                (plan, ring, rows, cache, angles, query_gain, key_gain, eps, sinks, scale, SHAPE),
+            ),
+            (_load, (plan, ring, key_pages, value_pages, block_rows, KV_HEADS)),
+        ],
+        [1],
+        [40],
+    )
+
+
+@dataclass(frozen=True)
+class _Shape:
+    """What the kernel is compiled for."""
+
+    kv: int
+    group: int
+    columns: int  # of its products: the group, padded
+    width: int
+    cap: float | None
+    norms_values: bool
+
+
+def suits(heads: Heads) -> bool:
+    return is_hopper() and heads.width in (64, 128, 256) and heads.group <= 16
+
+
+STAGES = 0
+PER = 1
+
+
+def attend_lone(job: Job, angles: Tensor | None, norms: HeadNorms | None) -> Tensor:
+    qkv, cache, blocks, tiles, spec = job
+    heads = cache.heads
+    columns = max(8, int(triton.next_power_of_2(heads.group)))
+    shape = _Shape(
+        heads.kv, heads.group, columns, heads.width, heads.cap, bool(norms and norms.values)
+    )
+    out = new_rows(qkv, len(qkv), heads.query * heads.width)
+    room = min(len(tiles.split), MAX_PARTS), heads.query, heads.width + 8
+    keys, values, block_rows = pages_of(cache)
+    stages = STAGES or min(
+        PAGES.value, _RING_BYTES // (2 * BLOCK.value * heads.width * qkv.itemsize)
+    )
+    _attend_lone[(min(PER * processors(), len(tiles.split) * heads.kv),)](
+        *(qkv, qkv.stride(0), angles),
+        *((norms.query, norms.key, norms.eps) if norms else (None, None, None)),
+        *(keys, values, cache.keys, cache.values, block_rows, blocks, cache.column),
+        *(blocks.shape[1], tiles.split, tiles.used, tiles.arrivals),
+        *(qkv.new_empty(room, dtype=torch.float32), out, spec.sinks, spec.scale, spec.window),
+        *(LATE, shape, stages),
+        **options(num_warps=4, maxnreg=128),
+    )
+    return out
