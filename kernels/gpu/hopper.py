@@ -12,8 +12,10 @@ from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared,
 from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
 from .epilogue import finished
+from .launch import shared_bytes
 
 OUTPUTS = gl.constexpr(64)  # of a product, for each warp group
+_SPARE = 5 * 1024  # bytes of shared memory: for barriers, an epilogue and the driver
 
 # Triton 3.6 has only the older names.
 tma_load: Any = getattr(tma, "async_load", None) or getattr(
@@ -26,6 +28,11 @@ def tiles_of(tensor: Tensor, shape: list[int], block: list[int]) -> TensorDescri
     width = min(128, block[1] * tensor.itemsize)
     layout = gl.NVMMASharedLayout(width, 8 * tensor.itemsize, rank=2)
     return TensorDescriptor(tensor, shape, [tensor.stride(0), 1], block, layout)
+
+
+def stages_for(stage: int, together: int) -> int:
+    """How many stages of that many bytes a ring can have, if `together` programs share a processor."""
+    return (shared_bytes() // together - _SPARE) // stage
 
 
 def registers_for(each: int, groups: int) -> int:
@@ -52,33 +59,8 @@ def barriers(STAGES: gl.constexpr, READERS: gl.constexpr) -> "tuple[Any, Any]":
 
 
 @gluon.jit
-def prefetch(first: gl.tensor, stride: gl.tensor, size: gl.tensor, ROWS: gl.constexpr) -> None:
-    """Have the L2 cache fetch `size` bytes of each row. For one warp."""
-    rows = gl.arange(0, ROWS, gl.BlockedLayout([1], [32], [1], [0]))
-    gl.inline_asm_elementwise(
-        "cp.async.bulk.prefetch.L2.global [$1], $2;",
-        "=r,l,r",
-        [first + rows * stride, size],
-        gl.int32,
-        False,
-        1,
-    )
-
-
-KNOBS = {"late": 0, "ahead": 0}
-
-
-def ahead_of(data: Tensor, ringed: int, programs: int, columns: int) -> tuple[Any, ...]:
-    size = min(
-        KNOBS["ahead"] * 2**20 // (min(programs, 132) * columns),
-        data.shape[1] * data.itemsize - ringed,
-    )
-    return data, data.stride(0), max(size, 0) // 128 * 128, KNOBS["late"]
-
-
-@gluon.jit
 def store_transposed(
-    total: gl.tensor,  # [OUTPUTS, rows]
+    total: gl.tensor,  # [outputs, rows]
     target: "tuple[Any, ...]",
     row: gl.tensor,
     column: gl.tensor,
@@ -86,14 +68,15 @@ def store_transposed(
     EPILOGUE: gl.constexpr,
 ) -> None:
     out, m, n, stride = target
+    COLUMNS: gl.constexpr = total.shape[0]
     ROWS: gl.constexpr = total.shape[1]
     IN_MEMORY: gl.constexpr = gl.BlockedLayout([1, 8], [4, 8], [4, 1], [1, 0])
     result = gl.convert_layout(total.to(out.dtype.element_ty).permute(1, 0), IN_MEMORY)
     if bias is not None:
-        at = column + gl.arange(0, OUTPUTS, gl.SliceLayout(0, IN_MEMORY))[None, :]
+        at = column + gl.arange(0, COLUMNS, gl.SliceLayout(0, IN_MEMORY))[None, :]
         result = result.to(gl.float32) + gl.load(bias + at, at < n, 0).to(gl.float32)
     result = finished(result, EPILOGUE, False)
-    SHARE: gl.constexpr = OUTPUTS // result.shape[1]
+    SHARE: gl.constexpr = COLUMNS // result.shape[1]
     RESULTS: gl.constexpr = gl.BlockedLayout([1, 8 // SHARE], [4, 8], [4, 1], [1, 0])
     rows = row + gl.arange(0, ROWS, gl.SliceLayout(1, RESULTS))[:, None]
     columns = column // SHARE + gl.arange(0, result.shape[1], gl.SliceLayout(0, RESULTS))[None, :]

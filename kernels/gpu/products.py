@@ -4,7 +4,6 @@ They give the same bits, so timing noise is harmless.
 """
 
 import itertools
-import statistics
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from concurrent.futures import Executor, ThreadPoolExecutor
 from functools import partial
@@ -26,7 +25,8 @@ from .routing import route
 Use = tuple[Sequence[Matrix], Sequence[int]]  # weights of one kind, and the row counts they meet
 
 _COMPILERS = 8
-_ROTATION = 6  # layers to go through, so that a weight is not found in the L2 cache
+_ROTATION = 6  # the most layers to go through, so that a weight is not found in the L2 cache
+_FLUSHING = 2**27  # bytes of weights that are enough for that
 _COMPUTE_BOUND = 1024  # rows beyond which the cache makes no difference
 
 
@@ -118,7 +118,8 @@ class Stopwatch:
     ) -> Product:
         if len(products) == 1:
             return products[0]
-        weights = weights[: _ROTATION if len(x) <= _COMPUTE_BOUND else 1]
+        layers = min(_ROTATION, 1 + _FLUSHING // weights[0].data.nbytes)
+        weights = weights[: layers if len(x) <= _COMPUTE_BOUND else 1]
         return min(products, key=lambda product: self._milliseconds(product, x, weights, *more))
 
     def _milliseconds(
@@ -129,9 +130,9 @@ class Stopwatch:
                 product(x, weight, *more)
 
         self._last = graph = capture_graph(products, self._pool)
-        marks = [torch.cuda.Event(enable_timing=True) for _ in range(4)]
+        marks = [torch.cuda.Event(enable_timing=True) for _ in range(3)]
         for mark in marks:
             graph.replay()
             mark.record()
         marks[-1].synchronize()
-        return statistics.median(float(a.elapsed_time(b)) for a, b in itertools.pairwise(marks))
+        return min(float(a.elapsed_time(b)) for a, b in itertools.pairwise(marks))

@@ -28,7 +28,6 @@ from .kernel_hopper import pages_of
 from .rope import storable
 
 PAGES = gl.constexpr(SEGMENT.value // BLOCK.value)  # in a segment
-UNROLLED = gl.constexpr(8)  # parts that the merge loads together
 
 # A product's columns are the query heads that share a key-value head.
 SUMS = gl.constexpr(gl.NVMMADistributedLayout([2, 0], [4, 1], [16, 8]))
@@ -40,7 +39,6 @@ State = tuple[gl.tensor, gl.tensor, gl.tensor]  # top, mass, total [width, heads
 Bundle = tuple[Any, ...]
 
 _RING_BYTES = 192 * 1024
-LATE = 0
 
 
 @gluon.jit
@@ -77,7 +75,6 @@ def _load(
             tma_load(keys, [at, 0], full.index(stage), ks.index(stage))
             tma_load(values, [at, 0], full.index(stage), vs.index(stage))
             turn += 1
-    admit_next()
 
 
 @gluon.jit
@@ -223,6 +220,51 @@ def _merge(state: "State", part: "State") -> "State":
 
 
 @gluon.jit
+def _places(COLUMNS: gl.constexpr, LAYOUT: gl.constexpr, SHAPE: gl.constexpr) -> "Bundle":
+    """Each column's head, whether it is one, and each row's lane."""
+    heads = gl.arange(0, COLUMNS, gl.SliceLayout(0, LAYOUT))
+    return heads, heads < SHAPE.group, gl.arange(0, SHAPE.width, gl.SliceLayout(1, LAYOUT))[:, None]
+
+
+@gluon.jit
+def _empty(COLUMNS: gl.constexpr, WIDTH: gl.constexpr, LAYOUT: gl.constexpr) -> "State":
+    top = gl.full([COLUMNS], NO_SCORE, gl.float32, gl.SliceLayout(0, LAYOUT))
+    return top, gl.zeros_like(top), gl.zeros([WIDTH, COLUMNS], gl.float32, LAYOUT)
+
+
+@gluon.jit
+def _merged(parts: gl.tensor, count: gl.tensor, SHAPE: gl.constexpr) -> "State":
+    """Stored parts, without the idle columns, so that many can be on their way at once."""
+    WIDTH: gl.constexpr = SHAPE.width
+    COLUMNS: gl.constexpr = SHAPE.heads
+    LAYOUT: gl.constexpr = gl.BlockedLayout([4, 1], [16, 2], [WIDTH // 64, 256 // WIDTH], [0, 1])
+    TOGETHER: gl.constexpr = max(2, min(16, 8192 // (WIDTH * COLUMNS)))
+    heads, real, lanes = _places(COLUMNS, LAYOUT, SHAPE)
+    state = _empty(COLUMNS, WIDTH, LAYOUT)
+    for start in range(0, count, TOGETHER):
+        for more in gl.static_range(TOGETHER):
+            source = parts + ((start + more) * SHAPE.kv * SHAPE.group + heads) * (WIDTH + 16)
+            there = real & (start + more < count)
+            top = gl.load(source + WIDTH, there, NO_SCORE)
+            mass = gl.load(source + WIDTH + 1, there, 0)
+            state = _merge(state, (top, mass, gl.load(source[None, :] + lanes, there[None, :], 0)))
+    return state
+
+
+@gluon.jit
+def _store_result(state: "State", sinks: gl.tensor, out: gl.tensor, SHAPE: gl.constexpr) -> None:
+    LAYOUT: gl.constexpr = state[2].type.layout
+    heads, real, lanes = _places(state[2].shape[1], LAYOUT, SHAPE)
+    if sinks is not None:
+        sink = gl.load(sinks + heads, real, 0)
+        top = gl.ceil(sink * LOG2_E)
+        weight = grid_weights(sink, LOG2_E, top, out.dtype.element_ty).to(gl.float32)
+        state = _merge(state, (top, weight, gl.zeros_like(state[2])))
+    result = state[2] * divide(gl.full_like(state[1], 1.0), state[1])[None, :]
+    gl.store(out + heads[None, :] * SHAPE.width + lanes, result, real[None, :])
+
+
+@gluon.jit
 def _finish(
     part: "State",
     own: gl.tensor,  # this part's place among its query's
@@ -234,39 +276,18 @@ def _finish(
     SHAPE: gl.constexpr,
 ) -> None:
     WIDTH: gl.constexpr = SHAPE.width
-    PART: gl.constexpr = SHAPE.kv * SHAPE.group * (WIDTH + 8)
-    heads = gl.arange(0, SHAPE.columns, BY_HEAD)
-    lanes = gl.arange(0, WIDTH, gl.SliceLayout(1, SUMS))[:, None]
-    real = heads < SHAPE.group
-    state = gl.full_like(part[0], NO_SCORE), gl.zeros_like(part[1]), gl.zeros_like(part[2])
-    is_last = count == 1
-    if is_last:
-        state = _merge(state, part)
+    if count == 1:
+        _store_result(_merge(_empty(SHAPE.columns, WIDTH, SUMS), part), sinks, out, SHAPE)
     else:
-        places = parts + heads * (WIDTH + 8)
-        gl.store(places + own * PART + WIDTH, part[0], real)
-        gl.store(places + own * PART + WIDTH + 1, part[1], real)
-        gl.store(places[None, :] + own * PART + lanes, part[2], real[None, :])
+        heads, real, lanes = _places(SHAPE.columns, SUMS, SHAPE)
+        target = parts + (own * SHAPE.kv * SHAPE.group + heads) * (WIDTH + 16)
+        gl.store(target + WIDTH, part[0], real)
+        gl.store(target + WIDTH + 1, part[1], real)
+        gl.store(target[None, :] + lanes, part[2], real[None, :])
         thread_barrier()
-        is_last = gl.atomic_add(arrivals, 1, sem="acq_rel") == count - 1
-        if is_last:
+        if gl.atomic_add(arrivals, 1, sem="acq_rel") == count - 1:
             gl.store(arrivals, 0)  # for the next layer
-            for start in range(0, count, UNROLLED):
-                for more in gl.static_range(UNROLLED):
-                    source = places + (start + more) * PART
-                    there = real & (start + more < count)
-                    top = gl.load(source + WIDTH, there, NO_SCORE)
-                    mass = gl.load(source + WIDTH + 1, there, 0)
-                    total = gl.load(source[None, :] + lanes, there[None, :], 0)
-                    state = _merge(state, (top, mass, total))
-    if is_last:
-        if sinks is not None:
-            sink = gl.load(sinks + heads, real, 0)
-            highest = gl.ceil(sink * LOG2_E)
-            weight = grid_weights(sink, LOG2_E, highest, out.dtype.element_ty).to(gl.float32)
-            state = _merge(state, (highest, weight, gl.zeros_like(part[2])))
-        result = state[2] * divide(gl.full_like(state[1], 1.0), state[1])[None, :]
-        gl.store(out + heads[None, :] * WIDTH + lanes, result, real[None, :])
+            _store_result(_merged(parts, count, SHAPE), sinks, out, SHAPE)
 
 
 @gluon.jit
@@ -313,7 +334,7 @@ def _attend(
                 part,
                 own,
                 position // SEGMENT + 1 - opening,
-                parts + (first_part * QUERY_HEADS + head * SHAPE.group) * (WIDTH + 8),
+                parts + (first_part * QUERY_HEADS + head * SHAPE.group) * (WIDTH + 16),
                 arrivals + row * SHAPE.kv + head,
                 None if sinks is None else sinks + head * SHAPE.group,
                 out + (row * QUERY_HEADS + head * SHAPE.group) * WIDTH,
@@ -323,7 +344,7 @@ def _attend(
         wait()
 
 
-@gluon.jit(do_not_specialize=["block_rows", "column", "step", "window", "late"])
+@gluon.jit(do_not_specialize=["block_rows", "column", "step", "window"])
 def _attend_lone(
     qkv: gl.tensor,
     stride: gl.tensor,
@@ -347,12 +368,10 @@ def _attend_lone(
     sinks: gl.tensor,
     scale: gl.tensor,
     window: gl.tensor,
-    late: gl.tensor,
     SHAPE: gl.constexpr,
     STAGES: gl.constexpr,
 ) -> None:
-    if late == 0:
-        admit_next()
+    admit_next()
     plan = tiles, gl.load(used + 1) * SHAPE.kv, blocks + column, step, window
     full, free = barriers(STAGES, 1)
     ring = ring_for(key_pages, STAGES), ring_for(value_pages, STAGES), full, free
@@ -368,7 +387,7 @@ def _attend_lone(
             (_load, (plan, ring, key_pages, value_pages, block_rows, KV_HEADS)),
         ],
         [1],
-        [40],
+        [24],
     )
 
 
@@ -378,7 +397,8 @@ class _Shape:
 
     kv: int
     group: int
-    columns: int  # of its products: the group, padded
+    heads: int  # the group, padded to a power of two
+    columns: int  # of its products: at least 8
     width: int
     cap: float | None
     norms_values: bool
@@ -395,12 +415,18 @@ PER = 1
 def attend_lone(job: Job, angles: Tensor | None, norms: HeadNorms | None) -> Tensor:
     qkv, cache, blocks, tiles, spec = job
     heads = cache.heads
-    columns = max(8, int(triton.next_power_of_2(heads.group)))
+    padded = int(triton.next_power_of_2(heads.group))
     shape = _Shape(
-        heads.kv, heads.group, columns, heads.width, heads.cap, bool(norms and norms.values)
+        heads.kv,
+        heads.group,
+        padded,
+        max(8, padded),
+        heads.width,
+        heads.cap,
+        bool(norms and norms.values),
     )
     out = new_rows(qkv, len(qkv), heads.query * heads.width)
-    room = min(len(tiles.split), MAX_PARTS), heads.query, heads.width + 8
+    room = min(len(tiles.split), MAX_PARTS), heads.query, heads.width + 16
     keys, values, block_rows = pages_of(cache)
     stages = STAGES or min(
         PAGES.value, _RING_BYTES // (2 * BLOCK.value * heads.width * qkv.itemsize)
@@ -411,7 +437,7 @@ def attend_lone(job: Job, angles: Tensor | None, norms: HeadNorms | None) -> Ten
         *(keys, values, cache.keys, cache.values, block_rows, blocks, cache.column),
         *(blocks.shape[1], tiles.split, tiles.used, tiles.arrivals),
         *(qkv.new_empty(room, dtype=torch.float32), out, spec.sinks, spec.scale, spec.window),
-        *(LATE, shape, stages),
-        **options(num_warps=4, maxnreg=128),
+        *(shape, stages),
+        **options(num_warps=4, maxnreg=80 if STAGES == 2 else 128),
     )
     return out

@@ -51,6 +51,8 @@ _TILES = (
 )
 # On many rows, cuBLASLt is beaten only by saving the epilogue's pass.
 _WIDE = Tile(128, 256, 64, warps=8, stages=4)
+# Up to so many rows, loading weights during the kernels before is worth more than a timing shows.
+_CHAINED = 64
 
 
 def reference(dtype: torch.dtype) -> Tile:
@@ -74,6 +76,8 @@ def candidates(like: Matrix, dtype: torch.dtype, rows: int) -> list[Product]:
     streamed = _streamed(like, rows)
     if streamed:  # they are the swapped tiles, done better
         tiles = [tile for tile in tiles if not tile.swap]
+    if streamed and rows <= _CHAINED:
+        return streamed
     fitted = filter(None, (tile.fitted(shared_bytes()) for tile in tiles))
     return [*streamed, *fitted, cublaslt_product]
 

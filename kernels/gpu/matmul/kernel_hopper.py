@@ -17,11 +17,11 @@ from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 from ...tensors import Matrix
 from ..hopper import (
     OUTPUTS,
-    ahead_of,
     barriers,
-    prefetch,
     ring_for,
+    stages_for,
     store_transposed,
+    thread_barrier,
     tiles_of,
     tma_load,
 )
@@ -30,7 +30,7 @@ from .kernel import place_of, readable_rows
 
 
 @gluon.jit
-def _load(shared: "tuple[Any, ...]", data, data_stride, ahead) -> None:
+def _load(shared: "tuple[Any, ...]") -> None:
     x, xs, w, ws, full, free, row, column, count = shared
     STAGES: gl.constexpr = full.shape[0]
     DEPTH: gl.constexpr = ws.shape[2]
@@ -39,12 +39,6 @@ def _load(shared: "tuple[Any, ...]", data, data_stride, ahead) -> None:
     for index in range(early):
         mbarrier.expect(full.index(index), BYTES)
         tma_load(w, [column, index * DEPTH], full.index(index), ws.index(index))
-    if (ahead > 0) & (gl.program_id(0) < 132):
-        prefetch(
-            data + column.to(gl.int64) * data_stride + STAGES * DEPTH, data_stride, ahead, OUTPUTS
-        )
-    if count <= 2 * STAGES:
-        admit_next()
     wait()
     for index in range(early):
         tma_load(x, [row, index * DEPTH], full.index(index), xs.index(index))
@@ -54,17 +48,11 @@ def _load(shared: "tuple[Any, ...]", data, data_stride, ahead) -> None:
         mbarrier.expect(full.index(stage), BYTES)
         tma_load(w, [column, index * DEPTH], full.index(stage), ws.index(stage))
         tma_load(x, [row, index * DEPTH], full.index(stage), xs.index(stage))
-    admit_next()
 
 
 @gluon.jit
-def _multiply(
-    shared: "tuple[Any, ...]",
-    target: "tuple[Any, ...]",
-    bias: gl.tensor,
-    EPILOGUE: gl.constexpr,
-) -> None:
-    _, xs, _, ws, full, free, row, column, count = shared
+def _sum_wide(shared: "tuple[Any, ...]") -> gl.tensor:
+    _, xs, _, ws, full, free, _, _, count = shared
     STAGES: gl.constexpr = full.shape[0]
     ROWS: gl.constexpr = xs.shape[1]
     SUMS: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, ROWS, 16])
@@ -76,11 +64,44 @@ def _multiply(
         total = hopper.warpgroup_mma(ws.index(stage), right, total, is_async=True)
         hopper.warpgroup_mma_wait(1, deps=[total])  # for the stage before
         mbarrier.arrive(free.index((index + STAGES - 1) % STAGES), pred=index > 0)
-    total = hopper.warpgroup_mma_wait(0, deps=[total])
+    return hopper.warpgroup_mma_wait(0, deps=[total])
+
+
+@gluon.jit
+def _sum_narrow(shared: "tuple[Any, ...]") -> gl.tensor:
+    """With the instruction of one warp, since a warp group's takes no fewer than OUTPUTS."""
+    _, xs, _, ws, full, free, _, _, count = shared
+    STAGES: gl.constexpr = full.shape[0]
+    ROWS: gl.constexpr = xs.shape[1]
+    COLUMNS: gl.constexpr = ws.shape[1]
+    DEPTH: gl.constexpr = ws.shape[2]
+    SUMS: gl.constexpr = gl.NVMMADistributedLayout([2, 0], [COLUMNS // 16, 64 // COLUMNS], [16, 8])
+    total = gl.zeros([COLUMNS, ROWS], gl.float32, SUMS)
+    for index in range(count):
+        stage = index % STAGES
+        mbarrier.wait(full.index(stage), index // STAGES & 1)
+        for at in gl.static_range(0, DEPTH, 64):
+            left = ws.index(stage).slice(at, 64, 1).load(gl.DotOperandLayout(0, SUMS, 2))
+            right = xs.index(stage).slice(at, 64, 1).permute((1, 0))
+            total = hopper.mma_v2(left, right.load(gl.DotOperandLayout(1, SUMS, 2)), total)
+        thread_barrier()
+        mbarrier.arrive(free.index(stage))
+    return total
+
+
+@gluon.jit
+def _multiply(
+    shared: "tuple[Any, ...]",
+    target: "tuple[Any, ...]",
+    bias: gl.tensor,
+    EPILOGUE: gl.constexpr,
+) -> None:
+    _, _, _, ws, _, _, row, column, _ = shared
+    total = _sum_wide(shared) if ws.shape[1] == OUTPUTS else _sum_narrow(shared)
     store_transposed(total, target, row, column, bias, EPILOGUE)
 
 
-@gluon.jit(do_not_specialize=["m", "data_stride", "ahead", "late"])
+@gluon.jit(do_not_specialize=["m"])
 def streamed_product(
     x: gl.tensor,
     w: gl.tensor,
@@ -90,57 +111,49 @@ def streamed_product(
     n: gl.tensor,
     count: gl.tensor,
     stride: gl.tensor,
-    data,
-    data_stride,
-    ahead,
-    late,
     EPILOGUE: gl.constexpr,
     STAGES: gl.constexpr,
 ) -> None:
-    if late == 0:
-        admit_next()
-    row, column = place_of(gl.program_id(0), m, n, x.block_type.shape[0], OUTPUTS)
+    admit_next()
+    row, column = place_of(gl.program_id(0), m, n, x.block_type.shape[0], w.block_type.shape[0])
     full, free = barriers(STAGES, 1)
     shared = x, ring_for(x, STAGES), w, ring_for(w, STAGES), full, free, row, column, count
     target = out, m, n, stride
     gl.warp_specialize(
-        [
-            (_multiply, (shared, target, bias, EPILOGUE)),
-            (_load, (shared, data, data_stride, ahead)),
-        ],
-        [1],
-        [24],
+        [(_multiply, (shared, target, bias, EPILOGUE)), (_load, (shared,))], [1], [24]
     )
 
 
 @dataclass(frozen=True)
 class Tile:
     rows: int
+    columns: int
     depth: int
-    stages: int
+    together: int = 1  # programs that share a processor
 
     def __call__(self, x: Tensor, weight: Matrix) -> Tensor:
         m, k = x.shape
         n = weight.outputs
         out = new_rows(x, m, weight.results)
-        streamed_product[(triton.cdiv(m, self.rows) * triton.cdiv(n, OUTPUTS.value),)](
+        stages = stages_for(self.depth * (self.rows + self.columns) * x.itemsize, self.together)
+        streamed_product[(triton.cdiv(m, self.rows) * triton.cdiv(n, self.columns),)](
             tiles_of(x, [readable_rows(x), k], [self.rows, self.depth]),
-            tiles_of(weight.data, [n, k], [OUTPUTS.value, self.depth]),
+            tiles_of(weight.data, [n, k], [self.columns, self.depth]),
             *(weight.bias, out, m, n, triton.cdiv(k, self.depth), out.stride(0)),
-            *ahead_of(weight.data, 2 * self.stages * self.depth, n // 64, 64),
-            *(weight.epilogue, self.stages),
-            **options(num_warps=4, maxnreg=max(48, 32 + self.rows // 2)),
+            *(weight.epilogue, stages),
+            **options(
+                num_warps=4, maxnreg=max(48, 32 + self.rows // 2) if self.columns == 64 else 96
+            ),
         )
         return out
 
 
-# As measured on an H100. The smaller rings let two programs share a processor.
 TILES = (
-    Tile(16, 256, stages=5),
-    Tile(16, 128, stages=5),
-    Tile(32, 128, stages=9),
-    Tile(32, 128, stages=4),
-    Tile(64, 128, stages=6),
-    Tile(128, 64, stages=9),
-    Tile(128, 64, stages=4),
+    Tile(8, 64, 256),
+    Tile(16, 64, 256),
+    Tile(32, 64, 128),
+    Tile(32, 64, 128, together=2),
+    Tile(64, 64, 128),
+    Tile(128, 64, 64),
+    Tile(128, 64, 64, together=2),
 )

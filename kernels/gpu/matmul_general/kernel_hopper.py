@@ -1,6 +1,6 @@
 """A faster kernel for one quantised matrix on Hopper, in Gluon, with the arithmetic of `tiles.py`.
 
-One warp loads stretches into a ring. Each warp group takes 64 outputs, with the weights as the left
+One warp loads a ring, a few stretches to a stage. Each warp group takes 64 outputs, with the weights as the left
 factor, so that unpacked values go from its registers straight to the tensor cores. The start-up
 check holds it to the reference's bits.
 """
@@ -35,17 +35,20 @@ def _load_weights(
     FORM: gl.constexpr,
 ) -> None:
     xs, ws, x_scales, scales, zeros = feeds
-    RUNS: gl.constexpr = STRETCH // FORM.run
+    DEPTH: gl.constexpr = xs[1].shape[2]
+    RUNS: gl.constexpr = DEPTH // FORM.run
     stage = index % full.shape[0]
     done = full.index(stage)
     SCALES: gl.constexpr = RUNS * (scales[0].block_type.nbytes + (VECTOR if len(zeros) else 0))
-    X_SCALES: gl.constexpr = x_scales[0].block_type.nbytes if len(x_scales) else 0
+    X_SCALES: gl.constexpr = (
+        DEPTH // STRETCH * x_scales[0].block_type.nbytes if len(x_scales) else 0
+    )
     mbarrier.expect(done, xs[0].block_type.nbytes + ws[0].block_type.nbytes + SCALES + X_SCALES)
     tma_load(ws[0], [column, index * ws[1].shape[2]], done, ws[1].index(stage))
     for run in gl.static_range(RUNS):
         at = column
         if FORM.group:
-            at += (index * STRETCH + run * FORM.run) // FORM.group * scale_stride
+            at += (index * DEPTH + run * FORM.run) // FORM.group * scale_stride
         tma_load(scales[0], [at], done, scales[1].index(stage * RUNS + run))
         if len(zeros):
             tma_load(zeros[0], [at], done, zeros[1].index(stage * RUNS + run))
@@ -62,6 +65,7 @@ def _load(
     xs = feeds[0]
     x_scales = feeds[2]
     STAGES: gl.constexpr = full.shape[0]
+    SPAN: gl.constexpr = xs[1].shape[2] // STRETCH
     for index in range(gl.minimum(count, STAGES)):  # no kernel writes a weight, so none is awaited
         _load_weights(feeds, full, index, column, scale_stride, FORM)
     wait()
@@ -70,10 +74,10 @@ def _load(
         if index >= STAGES:
             mbarrier.wait(free.index(stage), index // STAGES & 1 ^ 1)
             _load_weights(feeds, full, index, column, scale_stride, FORM)
-        tma_load(xs[0], [row, index * STRETCH], full.index(stage), xs[1].index(stage))
-        if len(x_scales):
-            at = index * x_scale_stride + row
-            tma_load(x_scales[0], [at], full.index(stage), x_scales[1].index(stage))
+        tma_load(xs[0], [row, index * SPAN * STRETCH], full.index(stage), xs[1].index(stage))
+        for step in gl.static_range(SPAN if len(x_scales) else 0):
+            at = (index * SPAN + step) * x_scale_stride + row
+            tma_load(x_scales[0], [at], full.index(stage), x_scales[1].index(stage * SPAN + step))
 
 
 @gluon.jit
@@ -113,7 +117,7 @@ def _scale_and_zero(
 def _piece(
     words: gl.tensor,
     feeds: "tuple[Feed, ...]",
-    stage: gl.tensor,
+    stretch: gl.tensor,  # its place in the ring
     factor: gl.tensor,
     HALF: gl.constexpr,
     FIELD: gl.constexpr,
@@ -123,7 +127,7 @@ def _piece(
     PIECE: gl.constexpr = words.shape[1]
     RUN: gl.constexpr = FORM.run
     within = gl.arange(0, PIECE, gl.SliceLayout(0, LAYOUT))[None, :]
-    slot = stage * (STRETCH // RUN) + FIELD * PIECE // RUN
+    slot = stretch * (STRETCH // RUN) + FIELD * PIECE // RUN
     scale, zero = _scale_and_zero(feeds, slot, factor, HALF, LAYOUT, FORM)
     for run in gl.static_range(1, max(PIECE // RUN, 1)):
         later = _scale_and_zero(feeds, slot + run, factor, HALF, LAYOUT, FORM)
@@ -136,6 +140,7 @@ def _piece(
 def _stretch(
     shared: "tuple[Any, ...]",
     index: gl.tensor,
+    STEP: gl.constexpr,
     factor: gl.tensor,
     HALF: gl.constexpr,
     LAYOUT: gl.constexpr,
@@ -143,20 +148,29 @@ def _stretch(
 ) -> gl.tensor:
     """[OUTPUTS, STRETCH] of the plain twin, once the loader has brought it."""
     feeds, full, _, _, _, _ = shared
+    WORDS: gl.constexpr = STRETCH // FORM.per_word
     stage = index % full.shape[0]
-    mbarrier.wait(full.index(stage), index // full.shape[0] & 1)
-    words = feeds[1][1].index(stage).slice(HALF * OUTPUTS, OUTPUTS).load(LAYOUT)
+    if STEP == 0:
+        mbarrier.wait(full.index(stage), index // full.shape[0] & 1)
+    own = feeds[1][1].index(stage).slice(HALF * OUTPUTS, OUTPUTS)
+    words = own.slice(STEP * WORDS, WORDS, 1).load(LAYOUT)
+    stretch = stage * (own.shape[1] // WORDS) + STEP
     values = _side_by_side(
-        _piece(words, feeds, stage, factor, HALF, 0, FORM),
-        _piece(words, feeds, stage, factor, HALF, 1, FORM),
+        _piece(words, feeds, stretch, factor, HALF, 0, FORM),
+        _piece(words, feeds, stretch, factor, HALF, 1, FORM),
     )
     if FORM.per_word == 4:
         later = _side_by_side(
-            _piece(words, feeds, stage, factor, HALF, 2, FORM),
-            _piece(words, feeds, stage, factor, HALF, 3, FORM),
+            _piece(words, feeds, stretch, factor, HALF, 2, FORM),
+            _piece(words, feeds, stretch, factor, HALF, 3, FORM),
         )
         values = _side_by_side(values, later)
     return values
+
+
+@gluon.jit
+def _inputs(feed: "Feed", stage: gl.tensor, STEP: gl.constexpr) -> gl.shared_memory_descriptor:
+    return feed[1].index(stage).slice(STEP * STRETCH, STRETCH, 1).permute((1, 0))
 
 
 @gluon.jit
@@ -167,22 +181,26 @@ def _sum_unpacked(
     HALF: gl.constexpr,
     FORM: gl.constexpr,
 ) -> gl.tensor:
-    """The next stretch is read while the tensor cores take this one.
+    """The next stretch is unpacked while the tensor cores take this one.
 
     No product is under way at the loop's end, or the assembler would wait for each instruction.
     """
     feeds, _, free, _, column, count = shared
     LEFT: gl.constexpr = gl.DotOperandLayout(0, total.type.layout, 2)
+    SPAN: gl.constexpr = feeds[0][1].shape[2] // STRETCH
     factor = None
     if factors is not None:
         own = column + HALF * OUTPUTS + gl.arange(0, OUTPUTS, gl.SliceLayout(1, LEFT))
         factor = gl.load(factors + own)[:, None]
-    left = _stretch(shared, gl.to_tensor(0), factor, HALF, LEFT, FORM)
+    left = _stretch(shared, gl.to_tensor(0), 0, factor, HALF, LEFT, FORM)
     for index in range(count):
         stage = index % free.shape[0]
-        right = feeds[0][1].index(stage).permute((1, 0))
-        pending = hopper.warpgroup_mma(left, right, total, is_async=True)
-        following = _stretch(shared, gl.minimum(index + 1, count - 1), factor, HALF, LEFT, FORM)
+        pending = hopper.warpgroup_mma(left, _inputs(feeds[0], stage, 0), total, is_async=True)
+        for step in gl.static_range(1, SPAN):
+            left = _stretch(shared, index, step, factor, HALF, LEFT, FORM)
+            right = _inputs(feeds[0], stage, step)
+            pending = hopper.warpgroup_mma(left, right, pending, is_async=True)
+        following = _stretch(shared, gl.minimum(index + 1, count - 1), 0, factor, HALF, LEFT, FORM)
         total, _left, left = hopper.warpgroup_mma_wait(0, deps=[pending, left, following])
         mbarrier.arrive(free.index(stage))
     return total
@@ -192,21 +210,30 @@ def _sum_unpacked(
 def _sum_fp8(
     shared: "tuple[Any, ...]", total: gl.tensor, HALF: gl.constexpr, FORM: gl.constexpr
 ) -> gl.tensor:
+    """A stage's stretches are summed side by side, and then added in order."""
     feeds, full, free, _, _, count = shared
     xs, ws, x_scales, scales, _ = feeds
     STAGES: gl.constexpr = full.shape[0]
+    SPAN: gl.constexpr = xs[1].shape[2] // STRETCH
     LAYOUT: gl.constexpr = total.type.layout
+    zero = gl.zeros_like(total)
     for index in range(count):
         stage = index % STAGES
         mbarrier.wait(full.index(stage), index // STAGES & 1)
-        left = ws[1].index(stage).slice(HALF * OUTPUTS, OUTPUTS)
-        right = xs[1].index(stage).permute((1, 0))
-        part = hopper.warpgroup_mma(left, right, gl.zeros_like(total), use_acc=False, is_async=True)
-        scale = floats(_own(scales, stage, HALF, LAYOUT), gl.constexpr(FORM.scales))
-        x_scale = x_scales[1].index(stage).slice(0, total.shape[1]).load(gl.SliceLayout(0, LAYOUT))
-        part = hopper.warpgroup_mma_wait(0, deps=[part])
-        mbarrier.arrive(free.index(stage))
-        total = fma(part * x_scale[None, :], scale, total)
+        own = ws[1].index(stage).slice(HALF * OUTPUTS, OUTPUTS)
+        parts = ()
+        for step in gl.static_range(SPAN):
+            factors = own.slice(step * STRETCH, STRETCH, 1), _inputs(xs, stage, step)
+            parts += (hopper.warpgroup_mma(*factors, zero, use_acc=False, is_async=True),)
+        for step in gl.static_range(SPAN):
+            stretch = stage * SPAN + step
+            scale = floats(_own(scales, stretch, HALF, LAYOUT), gl.constexpr(FORM.scales))
+            vector = x_scales[1].index(stretch).slice(0, total.shape[1])
+            x_scale = vector.load(gl.SliceLayout(0, LAYOUT))
+            part = hopper.warpgroup_mma_wait(SPAN - 1 - step, deps=[parts[step]])
+            if step == SPAN - 1:
+                mbarrier.arrive(free.index(stage))
+            total = fma(part * x_scale[None, :], scale, total)
     return total
 
 
@@ -244,7 +271,7 @@ def packed_product(
     out: gl.tensor,
     m: gl.tensor,
     n: gl.tensor,
-    count: gl.tensor,  # of stretches
+    count: gl.tensor,  # of stages to be filled
     stride: gl.tensor,
     scale_stride: gl.tensor,
     x_scale_stride: gl.tensor,
@@ -255,12 +282,13 @@ def packed_product(
 ) -> None:
     admit_next()
     COLUMNS: gl.constexpr = w.block_type.shape[0]
-    VECTORS: gl.constexpr = STAGES * STRETCH // FORM.run
+    DEPTH: gl.constexpr = x.block_type.shape[1]
+    VECTORS: gl.constexpr = STAGES * DEPTH // FORM.run
     row, column = place_of(gl.program_id(0), m, n, x.block_type.shape[0], COLUMNS)
     feeds = (
         (x, ring_for(x, STAGES)),
         (w, ring_for(w, STAGES)),
-        () if x_scales is None else (x_scales, ring_for(x_scales, STAGES)),
+        () if x_scales is None else (x_scales, ring_for(x_scales, STAGES * DEPTH // STRETCH)),
         (scales, ring_for(scales, VECTORS)),
         () if zeros is None else (zeros, ring_for(zeros, VECTORS)),
     )

@@ -10,7 +10,7 @@ from torch import Tensor
 from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
 from ...tensors import Matrix
-from ..hopper import OUTPUTS, registers_for, tiles_of
+from ..hopper import OUTPUTS, registers_for, stages_for, tiles_of
 from ..launch import is_hopper, new_rows, options
 from ..matmul.kernel import readable_rows
 from .inputs import quantised_inputs
@@ -37,8 +37,8 @@ def _vectors(tensor: Tensor | None, length: int, kind: torch.dtype | None = None
 class Tile:
     rows: int
     columns: int  # 64 or 128
-    stages: int
-    together: int = 1  # programs that should fit on one processor, which bounds their registers
+    span: int  # stretches in a stage
+    together: int = 1  # programs that share a processor
 
     def __call__(self, x: Tensor, weight: Matrix) -> Tensor:
         m, k = x.shape
@@ -49,44 +49,30 @@ class Tile:
         x_scales = None
         if data.is_floating_point():
             x, x_scales = quantised_inputs(x, weight)
-        words = STRETCH.value // (1 if data.is_floating_point() else form.per_word)
+        depth = self.span * STRETCH.value
+        words = depth // (1 if data.is_floating_point() else form.per_word)
         groups = self.columns // OUTPUTS.value
         each = min(512 // (groups + 1) // self.together // 8 * 8, 136 if groups == 1 else 168)
+        vector = max(self.rows, 32)
+        stage = self.rows * depth * x.itemsize + self.columns * words * data.itemsize
+        stage += depth // form.run * VECTOR.value * (form.scale_bytes + (zeros is not None))
+        stage += 0 if x_scales is None else self.span * vector * x_scales.itemsize
+        stages = max(2, stages_for(stage, self.together))
         packed_product[(triton.cdiv(m, self.rows) * (n // self.columns),)](
-            tiles_of(x, [readable_rows(x), k], [self.rows, STRETCH.value]),
+            tiles_of(x, [readable_rows(x), k], [self.rows, depth]),
             tiles_of(data, list(data.shape), [self.columns, words]),
-            _vectors(x_scales, max(self.rows, 32), torch.float32),
+            _vectors(x_scales, vector, torch.float32),
             *(_vectors(scales, VECTOR.value), _vectors(zeros, VECTOR.value), factors, weight.bias),
-            *(out, m, n, triton.cdiv(k, STRETCH.value), out.stride(0), scale_stride),
+            *(out, m, n, triton.cdiv(k, depth), out.stride(0), scale_stride),
             0 if x_scales is None else x_scales.stride(0),
-            *(form, weight.epilogue, self.stages, registers_for(each, groups)),
+            *(form, weight.epilogue, stages, registers_for(each, groups)),
             **options(num_warps=4, maxnreg=each),
         )
         return out
 
 
-_PACKED = (
-    Tile(16, 64, stages=6, together=4),
-    Tile(32, 64, stages=4, together=4),
-    Tile(32, 64, stages=8, together=2),
-    Tile(32, 128, stages=6, together=2),
-    Tile(64, 64, stages=5, together=2),
-    Tile(64, 128, stages=8),
-    Tile(128, 64, stages=5),
-    Tile(128, 128, stages=5),
-    Tile(256, 128, stages=3),
-)
-_FP8 = (
-    Tile(16, 64, stages=5, together=4),
-    Tile(32, 64, stages=16),
-    Tile(32, 64, stages=8, together=2),
-    Tile(32, 128, stages=5, together=2),
-    Tile(64, 64, stages=6, together=2),
-    Tile(64, 128, stages=4, together=2),
-    Tile(128, 64, stages=4, together=2),
-    Tile(128, 64, stages=8),
-    Tile(128, 128, stages=6),
-)
+_PACKED = (Tile(8, 64, 4), Tile(32, 64, 2), Tile(128, 64, 1), Tile(128, 128, 1), Tile(256, 128, 1))
+_FP8 = (Tile(8, 64, 4), Tile(32, 64, 2), Tile(64, 128, 1, 2), Tile(128, 64, 1), Tile(128, 128, 1))
 
 
 def tiles(like: Matrix) -> list[Tile]:

@@ -2,7 +2,7 @@
 
 The launches are the same for any number of rows and any settings:
 
-    commit → _scan → [bound → sift → cut → _draw_staged] → _finish
+    commit → _scan → [bound → weigh → sift → cut → _draw_staged] → _finish
 
 `_scan` draws at once for a row that needs nothing from the rest of its vocabulary. A staged row
 leaves its scores for the bracketed kernels, which are left out when every row is plain.
@@ -322,9 +322,6 @@ def _finish(
         tl.store(out.place + row * out_stride, place)
 
 
-K = {"scan": 4, "columns": 512, "cut": 8, "bound": 1, "finish": 4}
-
-
 def read(
     logits: Tensor,
     settings: Settings[Tensor],
@@ -345,23 +342,19 @@ def read(
     _scan[chunks, count](
         *(logits, *state, summary, stage, stride, max_length, drawable, vocabulary, plain),
         # Capping the registers of the variant with penalties lets more programs share an SM.
-        **({"num_warps": K["scan"]} if plain else {"num_warps": 8, "maxnreg": 64}),
-        **options(),
+        **options(num_warps=8, maxnreg=None if plain else 64),
     )
     if not plain:
         groups = stage.group_peaks.shape[1]
         lanes = triton.next_power_of_2(groups)
-        truncation.bound[(count,)](
-            *state, stage, max_length, groups, lanes, **options(num_warps=K["bound"])
-        )
+        truncation.bound[(count,)](*state, stage, max_length, groups, lanes, **options(num_warps=4))
+        truncation.weigh[chunks, count](settings, rows, stage, **options(num_warps=8))
         truncation.sift[chunks, count](settings, rows, stage, **options(num_warps=4))
         width = stage.candidates.shape[1]
-        truncation.cut[(count,)](
-            settings, rows, stage, width, COLUMNS=K["columns"], **options(num_warps=K["cut"])
-        )
+        truncation.cut[(count,)](settings, rows, stage, width, COLUMNS=512, **options(num_warps=8))
         _draw_staged[chunks, count](*state, summary, stage, max_length, **options(num_warps=4))
     _finish[(count,)](
         *(logits, *state, summary, stage, out, stride, out.tokens.stride(0), max_length),
         *(vocabulary, chunks, triton.next_power_of_2(chunks), history.named.shape[1]),
-        **options(num_warps=K["finish"]),
+        **options(),
     )

@@ -1,8 +1,9 @@
 """min-p, top-k and top-p on the GPU: find each row's lowest kept rank, with no sort.
 
-`bound` takes a score under which nothing is kept from the maxima of groups of tokens, `sift`
-gathers the candidates above it, and `cut` searches those by pivots. Ranks and masses are integers,
-so neither the bound nor the candidates' order can change the result.
+`bound` takes a score under which nothing is kept from the maxima of groups of tokens, and
+for top-p `weigh` tries some higher ones. `sift` gathers the candidates above the best, and `cut`
+searches those by pivots. Ranks and masses are integers, so neither the bound nor the candidates'
+order can change the result.
 """
 
 import triton
@@ -30,6 +31,8 @@ from .workspace import Stage
 
 CHUNK = tl.constexpr(constants.CHUNK)
 GROUP = tl.constexpr(workspace.GROUP)
+LEVELS = tl.constexpr(workspace.LEVELS)
+_COARSE = tl.constexpr(22)  # without so many low bits, a chunk's mass fits an int32
 _FEW = tl.constexpr(128)  # candidates that are simply compared with one another
 _DEPTH = tl.constexpr(8)  # rows of a grid; a thread holds whole columns, so their sums are cheap
 
@@ -96,6 +99,7 @@ def bound(
         tl.store(stage.bound + row, tl.maximum(lowest, floor))
         tl.store(stage.top_p + row, top_p)
         tl.store(stage.mass + row, 0)
+        tl.store(stage.masses + row * LEVELS + tl.arange(0, LEVELS), 0)
         tl.store(stage.found + row, 0)
 
 
@@ -118,6 +122,53 @@ def _number(chosen: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
 
 
 @triton.jit
+def _goal(mass: tl.tensor, top_p: tl.tensor) -> tl.tensor:
+    return tl.maximum(tl.ceil(mass.to(tl.float64) * top_p.to(tl.float64)).to(tl.int64), 1)
+
+
+@triton.jit
+def _level(stage: "Stage[tl.tensor]", row: tl.tensor, index: tl.tensor) -> tl.tensor:
+    """They lie in the lower half of the way from the bound to the peak, where most tokens are."""
+    lowest = tl.load(stage.bound + row)
+    step = tl.maximum(tl.load(stage.peak + row) - lowest, 0.0) * (0.5 / LEVELS)
+    return fma(step, index + 1, lowest)
+
+
+@triton.jit
+def weigh(
+    settings: "Settings[tl.tensor]", rows: "Rows[tl.tensor]", stage: "Stage[tl.tensor]"
+) -> None:
+    """After top-k, `cut` weighs the few tokens that are left instead."""
+    begin()
+    row = tl.program_id(1).to(tl.int64)
+    slot = staged_slot(settings, rows, row)
+    top_k = tl.load(settings.top_k + slot, slot != NO_SLOT, 1)
+    if (top_k <= 0) & (tl.load(stage.top_p + row) < 1):
+        first = (row * tl.num_programs(0) + tl.program_id(0)) * CHUNK
+        scores = tl.load(stage.scores + first + tl.arange(0, CHUNK))
+        coldness = tl.div_rn(1.0, tl.load(settings.temperature + slot))
+        weights = weight(scores, tl.load(stage.peak + row), coldness)
+        mass = tl.sum(tl.where(scores >= tl.load(stage.floor + row), weights, 0))
+        coarse = (weights >> _COARSE).to(tl.int32)
+        levels = tl.arange(0, LEVELS)
+        masses = tl.zeros((LEVELS,), tl.int64)
+        for index in tl.static_range(LEVELS):
+            above = tl.sum(tl.where(scores >= _level(stage, row, index), coarse, 0))
+            masses = tl.where(levels == index, above.to(tl.int64) << _COARSE, masses)
+        tl.atomic_add(stage.mass + row, mass, sem="relaxed")
+        tl.atomic_add(stage.masses + row * LEVELS + levels, masses, sem="relaxed")
+
+
+@triton.jit
+def _best_bound(stage: "Stage[tl.tensor]", row: tl.tensor) -> tl.tensor:
+    """The highest level whose tokens are enough for top-p, or else the first bound."""
+    levels = tl.arange(0, LEVELS)
+    goal = _goal(tl.load(stage.mass + row), tl.load(stage.top_p + row))
+    is_enough = tl.load(stage.masses + row * LEVELS + levels) >= goal
+    return tl.max(tl.where(is_enough, _level(stage, row, levels), tl.load(stage.bound + row)))
+
+
+@triton.jit
 def sift(
     settings: "Settings[tl.tensor]", rows: "Rows[tl.tensor]", stage: "Stage[tl.tensor]"
 ) -> None:
@@ -126,18 +177,12 @@ def sift(
     row = tl.program_id(1).to(tl.int64)
     slot = staged_slot(settings, rows, row)
     if slot != NO_SLOT:
-        by_count = tl.load(settings.top_k + slot) > 0
-        lowest = tl.load(stage.bound + row)
-        by_mass = (tl.load(stage.top_p + row) < 1) & ~by_count
+        lowest = _best_bound(stage, row)
+        is_cut = (tl.load(settings.top_k + slot) > 0) | (tl.load(stage.top_p + row) < 1)
         first = row * tl.num_programs(0)
-        if by_mass | (by_count & (chunk_peak(stage, first + chunk) >= lowest)):
+        if is_cut & (chunk_peak(stage, first + chunk) >= lowest):
             tokens = chunk * CHUNK + _grid(CHUNK // _DEPTH)
             scores = tl.load(stage.scores + first * CHUNK + tokens)
-            if by_mass:
-                coldness = tl.div_rn(1.0, tl.load(settings.temperature + slot))
-                weights = weight(scores, tl.load(stage.peak + row), coldness)
-                mass = tl.sum(tl.where(scores >= tl.load(stage.floor + row), weights, 0))
-                tl.atomic_add(stage.mass + row, mass, sem="relaxed")
             places, found = _number(scores >= lowest)
             start = first * CHUNK + tl.atomic_add(stage.found + row, found, sem="relaxed")
             tl.store(stage.candidates + start + places, rank(scores, tokens), scores >= lowest)
@@ -265,7 +310,7 @@ def cut(
         top_p = tl.load(stage.top_p + row)
         peak = tl.load(stage.peak + row)
         coldness = tl.div_rn(1.0, tl.load(settings.temperature + slot))
-        low, high = rank(tl.load(stage.bound + row), 0x7FFFFFFF), rank(peak, 0)
+        low, high = rank(_best_bound(stage, row), 0x7FFFFFFF), rank(peak, 0)
         if (top_k > 0) & (count > top_k):
             goal = top_k.to(tl.int64)
             low = _boundary(candidates, count, low, high, goal, peak, coldness, False, COLUMNS)
@@ -275,7 +320,6 @@ def cut(
                 for start in range(0, count, _DEPTH * COLUMNS):
                     keys = _load(candidates, start, count, COLUMNS)
                     mass += tl.sum(_weights(keys, keys >= low, peak, coldness, True))
-            share = tl.ceil(mass.to(tl.float64) * top_p.to(tl.float64)).to(tl.int64)
-            goal = tl.maximum(share, 1)
+            goal = _goal(mass, top_p)
             low = _boundary(candidates, count, low, high, goal, peak, coldness, True, COLUMNS)
         tl.store(stage.cut + row, low)

@@ -10,6 +10,7 @@ from ...constants import CHUNK
 from ...slots import A
 
 GROUP = 128  # tokens summarised by one maximum, from which truncation bounds its search
+LEVELS = 8  # scores above that bound, which top-p tries as tighter ones
 
 
 class Summary(NamedTuple, Generic[A]):
@@ -32,6 +33,7 @@ class Stage(NamedTuple, Generic[A]):
     bound: A  # no token under this score is kept; at least `floor`
     top_p: A  # after decay
     mass: A  # int64, of all that min-p keeps
+    masses: A  # int64 [rows, LEVELS] no more than the mass at or above each level
     found: A  # int32 candidates
     candidates: A  # int64 [rows, chunks · CHUNK] ranks at or above `bound`, in no order
     cut: A  # int64 the lowest rank kept
@@ -56,6 +58,7 @@ def new_stage(logits: Tensor) -> Stage[Tensor]:
         bound=new(torch.float32),
         top_p=new(torch.float32),
         mass=new(torch.int64),
+        masses=new(torch.int64, LEVELS),
         found=new(torch.int32),
         candidates=new(torch.int64, width),
         cut=new(torch.int64),
