@@ -28,21 +28,25 @@ class Graphs:
             self._capture(key, call)
             done()
 
-    def defer(self, calls: Sequence[tuple[Hashable, Callable[[], None]]]) -> None:
-        """Like `capture`, but each call after the first is captured only when it is first run."""
+    def defer(self, calls: Sequence[tuple[Hashable, Callable[[], None]]], at_once: int = 1) -> None:
+        """Like `capture`, but all after the first `at_once` are left to `run` or `catch_up`."""
         _prepare_thread()
-        self.capture(calls[:1], lambda: None)
-        self._deferred = {key for key, _ in calls[1:]}
+        self.capture(calls[:at_once], lambda: None)
+        self._deferred = {key for key, _ in calls[at_once:]}
+
+    def catch_up(self, key: Hashable, call: Callable[[], None]) -> None:
+        """Capture a call if it is still deferred. That runs nothing on the device."""
+        if key in self._deferred:
+            _prepare_thread()
+            self._capture(key, call)
+            self._deferred.remove(key)
 
     def clear(self) -> None:
         self._captured.clear()
         self._deferred.clear()
 
     def run(self, key: Hashable, call: Callable[[], None]) -> None:
-        if key in self._deferred:
-            _prepare_thread()
-            self._capture(key, call)
-            self._deferred.remove(key)
+        self.catch_up(key, call)
         if graph := self._captured.get(key):
             graph.replay()
         else:

@@ -3,9 +3,11 @@
 import hashlib
 import logging
 import subprocess
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
+from typing import Any
 
 import torch
 
@@ -19,7 +21,7 @@ from ..model.table import WeightTable
 from ..progress import progress
 from ..ranks.group import Group
 from ..ranks.leader import Leader
-from ..run.runner import Runner, matrix_uses
+from ..run.runner import Call, Runner, matrix_uses
 from ..schedule.padding import Ladder
 from . import memory, selftest
 from .launch import Ranks
@@ -31,6 +33,9 @@ _log = logging.getLogger(__name__)
 # Options in which ranks may differ. What the names among them lead to is in the fingerprint.
 _OWN = {"model", "revision", "tokenizer", "chat_template", "spec_model", "device", "threads"}
 _OWN |= {"lora_modules"}  # only rank 0 reads adapters
+
+Chore = Callable[[], None]  # a little of start-up, which may be done between any two steps
+Postpone = Callable[[Chore], None]
 
 
 @dataclass(frozen=True)
@@ -53,12 +58,16 @@ class Assembled:
     group: Group | None
 
 
-def assemble(resolved: Resolved, ranks: Ranks | None) -> Assembled:
+def assemble(
+    resolved: Resolved, ranks: Ranks | None, postpone: Postpone | None = None
+) -> Assembled:
+    """Several ranks must capture in step with one another, so they can postpone nothing."""
+    assert ranks is None or postpone is None
     with _naming_the_cause(resolved):
-        return _assemble(resolved, ranks)
+        return _assemble(resolved, ranks, postpone)
 
 
-def _assemble(resolved: Resolved, ranks: Ranks | None) -> Assembled:
+def _assemble(resolved: Resolved, ranks: Ranks | None, postpone: Postpone | None) -> Assembled:
     group = ranks.group if ranks else None
     shard = shard_of(resolved, group)
     parts = parts_without_weights(resolved)
@@ -76,7 +85,7 @@ def _assemble(resolved: Resolved, ranks: Ranks | None) -> Assembled:
     pages = allocate(resolved, runners, group)
     for each, runner in zip(checked, runners, strict=True):
         if each.uses_graphs:
-            capture(resolved, runner)
+            capture(resolved, runner, postpone)
     if group:
         group.everyone(0)  # start-up is over only when it is for all
     return Assembled(runners, pages, provenance, parts, on_disk, group)
@@ -176,10 +185,27 @@ def allocate(resolved: Resolved, runners: Sequence[Runner], group: Group | None)
     return pages
 
 
-def capture(resolved: Resolved, runner: Runner) -> None:
+def capture(resolved: Resolved, runner: Runner, postpone: Postpone | None) -> None:
+    """The largest of each kind is never postponed: it takes the memory that the rest then share."""
     calls = runner.graph_calls()
-    with progress("Capturing CUDA graphs", len(calls), resolved.place.rank == 0) as done:
-        runner.graphs.capture(calls, done)
+    if postpone is None:
+        with progress("Capturing CUDA graphs", len(calls), resolved.place.rank == 0) as done:
+            runner.graphs.capture(calls, done)
+        return
+    largest = _largest_of_each_kind(calls)
+    rest = [call for call in calls if call not in largest]
+    runner.graphs.defer(largest + rest, at_once=len(largest))
+    for call in rest:
+        postpone(partial(runner.graphs.catch_up, *call))
+
+
+def _largest_of_each_kind(calls: Sequence[Any]) -> list[Call]:
+    """They come largest first, and a key is a name, a size, and what else sets its kernels."""
+    firsts: dict[tuple[object, ...], Call] = {}
+    for call in calls:
+        name, _, *variant = call[0]
+        firsts.setdefault((name, *variant), call)
+    return list(firsts.values())
 
 
 def _load_draft(resolved: Resolved, source: Loadable) -> Model:

@@ -18,7 +18,7 @@ from ..speculation.draft import DraftModel
 from ..speculation.ngram import Lookup
 from ..speculation.speculator import Drafter, Speculator
 from ..text.tokenizer import Tokenizer
-from .assembly import Assembled, assemble
+from .assembly import Assembled, Postpone, assemble
 from .launch import GiveUp, connect, place_of
 from .resolve import Resolved, resolve
 
@@ -31,14 +31,16 @@ def start_engine(
     config: EngineConfig,
     share: Callable[[Intake], None] = lambda _: None,
     on_rank_lost: GiveUp | None = None,
+    postpone: Postpone | None = None,
 ) -> Engine:
     """`share` gets the intake before the weights load, so that a server can prepare meanwhile.
 
     Once the engine runs, `on_rank_lost` is called from another thread if one of its ranks dies.
+    `postpone` gets the work that need not come before the first step, to be done in that order.
     """
     follow_unless_first(config)
     try:
-        return _start(config, share, on_rank_lost)
+        return _start(config, share, on_rank_lost, postpone)
     except RankLost as error:
         raise StartupError(str(error)) from error
 
@@ -52,7 +54,10 @@ def follow_unless_first(config: EngineConfig) -> None:
 
 
 def _start(
-    config: EngineConfig, share: Callable[[Intake], None], on_rank_lost: GiveUp | None
+    config: EngineConfig,
+    share: Callable[[Intake], None],
+    on_rank_lost: GiveUp | None,
+    postpone: Postpone | None,
 ) -> Engine:
     began = time.monotonic()
     resolved = resolve(config, place_of(config))
@@ -60,7 +65,7 @@ def _start(
     share(intake)
     _log.info("Loading %s. The first start also compiles kernels, for about a minute", config.model)
     if resolved.place.ranks == 1:
-        parts = assemble(resolved, ranks=None)
+        parts = assemble(resolved, ranks=None, postpone=postpone)
     else:
         parts = _assemble_with_ranks(resolved, on_rank_lost)
     _log.info(

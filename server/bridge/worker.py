@@ -6,6 +6,7 @@ import os
 import socket
 import threading
 from collections import deque
+from collections.abc import Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
 from queue import SimpleQueue
 from typing import Any, NoReturn, assert_never
@@ -18,6 +19,7 @@ from ...engine.engine import Engine
 from ...engine.errors import ControlError
 from ...engine.intake import Intake
 from ...engine.ranks.group import RankLost
+from ...engine.start.assembly import Chore
 from ...engine.start.startup import start_engine
 from ...engine.stats import Milestones
 from ...kernels.errors import StartupError
@@ -40,15 +42,16 @@ def main(descriptor: str) -> None:
         connection.sendall(channel.frame(intake))
         resume_collecting()
 
+    chores: list[Chore] = []
     try:
-        engine = start_engine(inbox.get(), share, _give_up)
+        engine = start_engine(inbox.get(), share, _give_up, chores.append)
     except Exception as error:
         connection.sendall(channel.frame(_explained(error)))
         return
     gc.freeze()  # or each full collection would walk every object that torch has made
     connection.sendall(channel.frame(state_of(engine)))
     try:
-        _Loop(engine, connection).run(inbox)
+        _Loop(engine, connection, chores).run(inbox)
     except RankLost as error:
         _give_up(str(error))
 
@@ -65,9 +68,12 @@ def _explained(error: Exception) -> StartupError:
 class _Loop:
     """While the server is behind, streams get fewer and longer chunks, and nothing slows down."""
 
-    def __init__(self, engine: Engine, connection: socket.socket) -> None:
+    def __init__(
+        self, engine: Engine, connection: socket.socket, chores: Iterable[Chore] = ()
+    ) -> None:
         self._engine = engine
         self._connection = connection
+        self._chores = deque(chores)
         self._commands: deque[commands.Command] = deque()
         self._reading: Future[tuple[Loaded, Adapter]] | None = None  # for the first command
         self._frozen = False
@@ -76,6 +82,7 @@ class _Loop:
     def run(self, inbox: SimpleQueue[channel.Message]) -> NoReturn:
         engine = self._engine
         while True:
+            self._do_chores(inbox)
             if not self._stepping:
                 self._take(inbox.get())
             for _ in range(inbox.qsize()):
@@ -90,6 +97,13 @@ class _Loop:
             while self._commands and not self._must_wait(self._commands[0]):
                 self._send(self._outcome(self._commands.popleft()))
                 self._reading = None
+
+    def _do_chores(self, inbox: SimpleQueue[channel.Message]) -> None:
+        """One is done at each step, so that start-up soon ends under any load."""
+        while self._chores:
+            self._chores.popleft()()
+            if self._stepping or not inbox.empty():
+                return
 
     @property
     def _stepping(self) -> bool:

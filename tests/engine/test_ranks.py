@@ -146,7 +146,7 @@ def test_a_group_of_one_gathers_through_nccl_inside_cuda_graphs(tiny_llama, monk
     with LLM(tiny_llama, **options) as llm:
         expected = among(llm, probes(), [])
 
-    def in_a_group(resolved, ranks):
+    def in_a_group(resolved, ranks, postpone=None):
         if ranks is None:
             return startup._assemble_with_ranks(resolved, None)
         assert ranks.group._nccl is not None
