@@ -2,10 +2,13 @@
 
 import logging
 import warnings
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 
 import torch
 
-from ...kernels.ops import StartupError
+from ...kernels.ops import Ops, StartupError, open_ops
 from ..checkpoint.config import one_line
 from ..config import EngineConfig
 from ..ranks.group import Place
@@ -59,6 +62,24 @@ def _has_gpu(name: str) -> bool:
     if built_for_one:
         _log.warning("Running on the CPU, since %s", problem)
     return False
+
+
+@contextmanager
+def warming_up(device: torch.device) -> Iterator[None]:
+    """Meanwhile, a thread launches a GPU's first kernel. Start-up meets any failure again.
+
+    For that launch CUDA makes its context and Triton hashes its own compiler, both without the GIL.
+    """
+    with ThreadPoolExecutor(1, "warm-up") as thread:
+        if device.type == "cuda":
+            thread.submit(_launch_one, open_ops(device, torch.bfloat16, "unchecked"))
+        yield
+
+
+def _launch_one(ops: Ops) -> None:
+    first = ops.zeros((1,), torch.int32)  # `activate` would hold the GIL while it made the context
+    ops.activate()
+    ops.take_rows(ops.new_rows(1, 16), first).cpu()
 
 
 def threads_of(config: EngineConfig, place: Place) -> int | None:

@@ -14,7 +14,7 @@ from ..ranks.group import Place
 from ..run.runner import Capacity
 from ..text.template import ChatTemplate
 from . import memory
-from .devices import device_of, threads_of
+from .devices import device_of, threads_of, warming_up
 from .stored import DTYPES, StoredModel
 
 _log = logging.getLogger(__name__)
@@ -62,6 +62,11 @@ class Resolved:
 def resolve(config: EngineConfig, place: Place) -> Resolved:
     """Weights are downloaded last, when nothing else is left to refuse."""
     device = device_of(config, place)
+    with warming_up(device):
+        return _resolve(config, place, device)
+
+
+def _resolve(config: EngineConfig, place: Place, device: torch.device) -> Resolved:
     stored = StoredModel.open(config.model, config.revision, config.tokenizer, config.quantization)
     stored.spec.check_options(config.named_arithmetic, config.tensor_parallel_size)
     if config.has_lora and (kind := stored.config.model_type) not in FAMILIES:

@@ -3,6 +3,7 @@
 import json
 import shutil
 import subprocess
+import threading
 import warnings
 from unittest.mock import Mock
 
@@ -19,8 +20,9 @@ from isotoken.engine.checkpoint.dummy import DummyWeights
 from isotoken.engine.config import EngineConfig
 from isotoken.engine.model.layers.rope import Rope
 from isotoken.engine.ranks.group import Place
-from isotoken.engine.start import assembly, memory, resolve
+from isotoken.engine.start import assembly, devices, memory, resolve, stored
 from isotoken.engine.start.devices import device_of
+from isotoken.kernels.ops import open_ops
 
 
 @pytest.fixture
@@ -251,6 +253,29 @@ def test_what_a_gpus_machine_lacks_is_said_in_one_line(tiny_llama, monkeypatch, 
     monkeypatch.setattr(resolve, "device_of", lambda config, place: torch.device("cuda"))
     monkeypatch.setattr(assembly, "open_ops", Mock(side_effect=error))
     assert reason in refusal(tiny_llama)
+
+
+def test_a_gpus_first_kernel_is_launched_while_the_model_is_resolved(tiny_llama, monkeypatch):
+    ops = open_ops(torch.device("cpu"), torch.bfloat16)
+    launched = threading.Event()
+    take_rows = ops.take_rows
+    parse_config = stored.parse_config
+    monkeypatch.setattr(ops, "take_rows", lambda *given: (take_rows(*given), launched.set())[0])
+    monkeypatch.setattr(stored, "parse_config", lambda c: launched.wait(60) and parse_config(c))
+    monkeypatch.setattr(devices, "open_ops", lambda *_: ops)
+    monkeypatch.setattr(resolve, "device_of", lambda config, place: torch.device("cuda"))
+    resolved = resolve.resolve(EngineConfig(model=tiny_llama), Place(0, 1, 0, 1))
+    assert resolved.served.stored.config.model_type == "llama"
+
+
+@pytest.mark.gpu
+def test_a_gpus_first_kernel_can_be_launched_from_a_thread(monkeypatch):
+    launch = devices._launch_one
+    finished = []
+    monkeypatch.setattr(devices, "_launch_one", lambda ops: finished.append(launch(ops)))
+    with devices.warming_up(torch.device("cuda", 0)):
+        pass
+    assert finished == [None]
 
 
 def test_a_stored_head_is_used_even_if_the_config_says_it_is_tied(tiny_llama, folder):
