@@ -94,6 +94,8 @@ class Tokenizer:
         byte_level = '"ByteLevel"' in recipe
         byte_fallback = '"ByteFallback"' in recipe
         alphabet = _byte_alphabet()
+        is_spelt_in_it = re.compile(f"[{re.escape(''.join(alphabet))}]*").fullmatch
+        as_latin = str.maketrans(alphabet)
         vocabulary = self._backend.get_vocab()
         pieces = [b""] * (max(vocabulary.values()) + 1)
         for name, token in vocabulary.items():
@@ -101,8 +103,8 @@ class Tokenizer:
                 pieces[token] = bytes.fromhex(byte[1])
             elif byte_level and token in self._added:
                 pieces[token] = name.encode()
-            elif byte_level and alphabet.keys() >= set(name):
-                pieces[token] = bytes(map(alphabet.__getitem__, name))
+            elif byte_level and is_spelt_in_it(name):
+                pieces[token] = name.translate(as_latin).encode("latin-1")
             else:  # decoded behind another token, since decoders trim the start of a text
                 pieces[token] = self._join(["a", name])[len(self._join(["a"])) :].encode()
         return pieces
