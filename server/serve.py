@@ -107,8 +107,9 @@ async def _connect(
     reader, writer = streams
     writer.write(channel.frame(engine))
     # These are slow to import, and needed once the engine answers.
-    for module in "transformers", f"{__package__}.http.app":
-        importlib.import_module(module)
+    importlib.import_module(f"{__package__}.http.app")
+    from transformers import PreTrainedTokenizerFast  # noqa: F401
+
     intake = await channel.receive_while_starting(reader)
     state = await channel.receive_while_starting(reader)
     name = config.served_model_name or engine.model
