@@ -10,6 +10,7 @@ from .adapters.pool import Adapters
 from .checkpoint.named import NamedTensors
 from .errors import ControlError
 from .fingerprint import Provenance
+from .grammar.guide import Ban, Guide
 from .grammar.masks import Masks
 from .intake import Intake
 from .live.resident import Folder, Resident
@@ -60,6 +61,7 @@ class Engine:
         self._trunk: Trunk | None = None  # of the last step, unless that had nothing to compute
         self._in_flight: Launched | None = None  # read, but not collected
         self._silent: set[int] = set()  # requests with no token yet
+        self._constrained: set[int] = set()  # requests that may need masks
         self.milestones = Milestones()  # of the last step
         self.adapters.reset()
         if self.speculator:
@@ -123,6 +125,8 @@ class Engine:
         self._touched[request.id] = task
         self._sequences[request.id] = dict.fromkeys(task.sequences)
         self._silent.add(request.id)
+        if request.constrained:
+            self._constrained.add(request.id)
         self._owners |= dict.fromkeys(task.sequences, task)
         if adapter is None:
             self._queue(task)
@@ -135,6 +139,7 @@ class Engine:
         self._without_slot.pop(request_id, None)
         self.adapters.release(request_id)
         self._silent.discard(request_id)
+        self._constrained.discard(request_id)
         for sequence in self._sequences.pop(request_id, ()):
             self._release(sequence)
 
@@ -223,14 +228,17 @@ class Engine:
     def _read(self) -> None:
         if self._trunk is None:
             return
-        rules = {
+        masks = self._masks.gather(self._rules(self._trunk.spans)) if self._constrained else {}
+        self._in_flight = self.runner.read(self._trunk, masks)
+
+    def _rules(self, spans: list[Span]) -> dict[Sequence, Guide | Ban]:
+        return {
             sequence: rule
-            for sequence, _, _, stop in self._trunk.spans
+            for sequence, _, _, stop in spans
             if stop >= len(sequence.tokens)
             and (task := self._owners.get(sequence))
             and (rule := task.rule(sequence))
         }
-        self._in_flight = self.runner.read(self._trunk, self._masks.gather(rules) if rules else {})
 
     def _collect(self) -> None:
         in_flight = self._in_flight
@@ -251,16 +259,17 @@ class Engine:
     def _digest(self, task: Task, span: Span, readings: list[Reading]) -> int:
         """Returns how many tokens were drawn. A draw counts whether or not it was appended."""
         sequence = span.sequence
-        request_id = task.request.id
+        request = task.request
         before = len(sequence.tokens)
         if changed := task.advance(sequence, readings):
             self._follow(task, changed)
-        self._touched[request_id] = task
+        if changed or request.stream:
+            self._touched[request.id] = task
         if span.read_from + len(readings) < before:
             return 0
-        if request_id in self._silent:
-            self._silent.remove(request_id)
-            self.milestones.first_token.append(request_id)
+        if request.id in self._silent:
+            self._silent.remove(request.id)
+            self.milestones.first_token.append(request.id)
         return len(sequence.tokens) - before or 1
 
     def _follow(self, task: Task, changed: Iterable[Sequence]) -> None:
@@ -298,4 +307,4 @@ def _awaited(spans: list[Span]) -> bool:
 
     Waiting idles the device while the host prepares. Not waiting leaves them out of a step.
     """
-    return 8 * sum(not span.sequence.runs_ahead for span in spans) >= len(spans)
+    return 8 * len([span for span in spans if not span.sequence.runs_ahead]) >= len(spans)

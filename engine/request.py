@@ -53,6 +53,11 @@ class Request:
         """How much of the queue it takes."""
         return len(self.select.endings) if self.select else self.sampling.candidates
 
+    @property
+    def constrained(self) -> bool:
+        """Whether any of its draws may need a mask."""
+        return self.stages is not None or self.sampling.grammar is not None
+
 
 @dataclass(frozen=True)
 class ToolCall:
@@ -92,9 +97,9 @@ class Completion:
         return replace(self, text=text + self.text, text_offsets=offsets)
 
 
-def likeliest(top: dict[int, float] | None, count: int) -> dict[int, float]:
+def likeliest(top: dict[int, float], count: int) -> dict[int, float]:
     """The first `count` of a position's top logprobs."""
-    return top if top and len(top) <= count else dict(islice((top or {}).items(), count))
+    return top if len(top) <= count else dict(islice(top.items(), count))
 
 
 @dataclass(frozen=True)

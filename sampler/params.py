@@ -109,6 +109,7 @@ class Sampling:
         return max(self.prompt_logprobs or 0, self.logprobs, len(self.named_tokens))
 
 
+_GIVEN = [field.name for field in fields(Sampling) if field.name != "end_token_ids"]
 _SHARED = {
     "n",
     "best_of",
@@ -264,8 +265,7 @@ class SamplingParams(Options):
 
     def per_prompt(self, prompts: int) -> list[Sampling]:
         """Each prompt's own settings. Every call draws new seeds for prompts that have none."""
-        names = [field.name for field in fields(Sampling) if field.name != "end_token_ids"]
-        columns = {name: self._column(name, prompts) for name in names}
+        columns = {name: self._column(name, prompts) for name in _GIVEN}
         columns["seed"] = [resolve_seed(seed) for seed in columns["seed"]]
         columns["beam_width"] = [self.width] * prompts
         if self.logprob_token_ids:

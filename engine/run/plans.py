@@ -71,7 +71,10 @@ def compute(step: Step, layout: Layout) -> Compute:
         if start < known:
             tokens.extend(sequence.tokens[start:stop])
         if stop > known:
-            tokens.extend(sequence.tentative[: stop - known] if sequence.tentative else (PENDING,))
+            if sequence.tentative:
+                tokens.extend(sequence.tentative[: stop - known])
+            else:
+                tokens.append(PENDING)
         blocks += progress.blocks[: -(-stop // BLOCK) * columns]
     slots, starts, stops = np.array(runs, np.int32).reshape(-1, 3).T.copy()
     states = _states(step, layout.state_blocks) if layout.state_blocks else None

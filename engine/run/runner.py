@@ -9,6 +9,7 @@ from collections import defaultdict
 from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass
 from functools import partial
+from itertools import chain
 from typing import assert_never
 
 import numpy as np
@@ -54,7 +55,7 @@ class Launched:
     def collect(self) -> list[tuple[Span, list[Reading]]]:
         """Each span that reads any position, with its readings."""
         self.wait()
-        readings = [reading for fetched in self.slices for reading in fetched.readings()]
+        readings = list(chain.from_iterable(fetched.readings() for fetched in self.slices))
         collected = []
         start = 0
         for span in self.spans:
@@ -86,6 +87,7 @@ class Runner:
         self.model = model
         self.bank = bank
         self._adapters = np.full(capacity.sequences, NO_ADAPTER, np.int32)  # of each slot
+        self._admitted: dict[int, plans.AdmitSlot] = {}  # by slot, until the next trunk is queued
         self._ops = model.ops
         self._ladder = ladder
         ops = model.ops
@@ -173,11 +175,10 @@ class Runner:
                 return self._read(plan)
             case plans.Compute():
                 self._compute(plan)
+                self._set_up_slots()
             case plans.AdmitSlot():
-                self.sampler.admit(plan.slot, plan.sampling, plan.tokens, plan.prompt_length)
                 self._adapters[plan.slot] = plan.adapter
-                if self._routed:
-                    self._routed.admit(plan.slot, plan.sampling.return_routed_experts)
+                self._admitted[plan.slot] = plan
             case plans.WriteAdapter():
                 assert self.bank is not None
                 self.bank.write(plan.slot, plan.pairs)
@@ -206,6 +207,14 @@ class Runner:
         adapted = self._adapts(plan.spans.slots.repeat(plan.spans.counts), packed.size)
         self.graphs.run(*self._trunk_call(packed.size, packed.mix, adapted))
         self._computed = plan.spans, packed.positions
+
+    def _set_up_slots(self) -> None:
+        """Only the head needs them, so the trunk does not wait for their uploads."""
+        for slot, plan in self._admitted.items():
+            self.sampler.admit(slot, plan.sampling, plan.tokens, plan.prompt_length)
+            if self._routed:
+                self._routed.admit(slot, plan.sampling.return_routed_experts)
+        self._admitted.clear()
 
     def _read(self, plan: plans.Read) -> list[Fetched]:
         spans, positions = self._computed

@@ -75,7 +75,8 @@ class Sequence:
         """How many positions could be computed by now."""
         if self.paused or (not self.runs_ahead and self.drawing):
             return self.progress.computed
-        return min(self.progress.length + len(self.tentative), self.limit)
+        target = self.progress.length + len(self.tentative)
+        return target if target < self.limit else self.limit
 
     @property
     def anchor(self) -> int | None:

@@ -99,7 +99,8 @@ class Choice:
     def _tops(self, tokens: slice) -> list[dict[int, float]]:
         sampling = self._sampling
         if not (named := sampling.named_tokens):
-            return [likeliest(top, sampling.logprobs or 0) for top in self.tops[tokens]]
+            count = sampling.logprobs or 0
+            return [likeliest(top, count) if top else {} for top in self.tops[tokens]]
         impossible = dict.fromkeys(named, -math.inf)  # which a reading leaves out
         rows = zip(self.tokens[tokens], self.logprobs[tokens], self.tops[tokens], strict=True)
         return [{token: logprob, **impossible, **(top or {})} for token, logprob, top in rows]

@@ -64,7 +64,8 @@ class Task(ABC):
     def advance(self, sequence: Sequence, readings: list[Reading]) -> Iterable[Sequence]:
         """Take in the readings of a span, and extend the sequence. May raise TaskFailed.
 
-        Returns the sequences that it has started, paused, resumed or finished, in order.
+        Returns the sequences that it has started, paused, resumed or finished, in order. With
+        none, only a request that streams is asked for an `update`.
         """
 
     @abstractmethod
