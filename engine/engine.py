@@ -16,7 +16,7 @@ from .intake import Intake
 from .live.resident import Folder, Resident
 from .request import Failure, Request, Update
 from .run.runner import Launched, Runner, Trunk
-from .schedule.sequence import Sequence, Span
+from .schedule.sequence import Sequence, Span, standing
 from .speculation.speculator import Speculator
 from .stats import Milestones, Stats
 from .tasks.dispatch import task_for
@@ -228,14 +228,16 @@ class Engine:
     def _read(self) -> None:
         if self._trunk is None:
             return
-        masks = self._masks.gather(self._rules(self._trunk.spans)) if self._constrained else {}
-        self._in_flight = self.runner.read(self._trunk, masks)
+        spans = standing(self._trunk.spans)
+        rules = self._rules(spans) if self._constrained else {}
+        self._in_flight = self.runner.read(Trunk(spans), self._masks.gather(rules) if rules else {})
 
     def _rules(self, spans: list[Span]) -> dict[Sequence, Guide | Ban]:
         return {
             sequence: rule
-            for sequence, _, _, stop in spans
-            if stop >= len(sequence.tokens)
+            for sequence, _, read_from, stop in spans
+            if read_from < stop
+            and stop >= len(sequence.tokens)
             and (task := self._owners.get(sequence))
             and (rule := task.rule(sequence))
         }

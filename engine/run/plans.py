@@ -72,7 +72,7 @@ def compute(step: Step, layout: Layout) -> Compute:
             tokens.extend(sequence.tokens[start:stop])
         if stop > known:
             if sequence.tentative:
-                tokens.extend(sequence.tentative[: stop - known])
+                tokens.extend(sequence.tentative[max(start - known, 0) : stop - known])
             else:
                 tokens.append(PENDING)
         blocks += progress.blocks[: -(-stop // BLOCK) * columns]

@@ -102,7 +102,7 @@ class Scheduler:
         if read_from < stop:
             progress.read_from = stop
             if stop >= progress.length:
-                progress.length += 1  # the next span can take this draw straight from the device
+                progress.length = stop + 1  # the next span can take the last draw, or a guess at it
         else:
             read_from = stop
         step.spans.append(Span(sequence, start, read_from, stop))

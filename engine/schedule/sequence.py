@@ -7,6 +7,8 @@ from typing import NamedTuple
 
 from ...kernels.constants import BLOCK
 
+_NOWHERE = frozenset[int]()
+
 
 def _ints() -> "array[int]":
     return array("i")
@@ -75,22 +77,28 @@ class Sequence:
         """How many positions could be computed by now."""
         if self.paused or (not self.runs_ahead and self.drawing):
             return self.progress.computed
-        target = self.progress.length + len(self.tentative)
+        target = len(self.tokens) + len(self.tentative) if self.tentative else self.progress.length
         return target if target < self.limit else self.limit
 
     @property
-    def anchor(self) -> int | None:
-        """The position that must stay cheap to return to. Any other may cost a fresh start."""
-        if self.tentative:
-            return len(self.tokens) - 1
-        return self.progress.length - 1 if self.revisits else self.pinned
+    def anchors(self) -> Set[int]:
+        """The positions that must stay cheap to return to. Any other may cost a fresh start."""
+        if self.tentative:  # a guess may be wrong in the span under way, or in the next
+            return {len(self.tokens) - 1, self.progress.length - 1}
+        anchor = self.progress.length - 1 if self.revisits else self.pinned
+        return _NOWHERE if anchor is None else {anchor}
 
     def extend(self, drawn: list[int]) -> None:
-        """Append the draw of a span that had no guesses. The next may be under way."""
+        """Append a span's draws, which equal their guesses if they have any.
+
+        The next span may be under way.
+        """
         self.tokens += drawn
+        if self.tentative:
+            self.tentative = self.tentative[len(drawn) :]
 
     def settle(self, drawn: list[int]) -> None:
-        """Append tokens, and take back whatever was computed from others. No draw is under way."""
+        """Append tokens, and take back whatever was computed from others, and any next span."""
         confirmed = len(self.tokens) + common_length(self.tentative, drawn)
         self.tokens += drawn
         self.tentative = []
@@ -105,7 +113,7 @@ class Sequence:
         progress.computed = min(progress.computed, progress.read_from)
 
     def guess(self, tokens: list[int]) -> None:
-        """Have these follow `tokens` until the next `settle`."""
+        """Have these follow `tokens`. While a draw is under way, guesses may only be added."""
         self.tentative = tokens
 
     def run_ahead(self, allowed: bool) -> None:
@@ -161,6 +169,16 @@ class Span(NamedTuple):
     start: int
     read_from: int
     stop: int
+
+
+def standing(spans: list[Span]) -> list[Span]:
+    """Launched spans, with nothing left to read in those that their sequences have taken back."""
+    return [
+        span
+        if span.stop <= span.sequence.progress.read_from
+        else span._replace(read_from=span.stop)
+        for span in spans
+    ]
 
 
 class Marks(NamedTuple):

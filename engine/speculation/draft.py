@@ -16,8 +16,12 @@ from .cost import step_time
 
 
 class DraftModel:
+    chains = (
+        False  # its draws come back behind the step under way, too late to hide the host's work
+    )
+
     def __init__(self, runner: Runner, served: Model) -> None:
-        self.cost = step_time(runner.model)(1) / step_time(served)(1)
+        self.cost = step_time(runner.model).busy(1) / step_time(served).busy(1)
         self._runner = runner
         self.reset()
 

@@ -12,6 +12,7 @@ _SIZES = 2, 3, 4, 6  # of the n-grams; the longest that matches is used
 
 class Lookup:
     cost = 0.0
+    chains = True
 
     def __init__(self) -> None:
         # A character for each token, so that the search runs at the speed of `str.rfind`.
@@ -30,17 +31,20 @@ class Lookup:
         return self._match_end(sequence) is not None
 
     def guess(self, wanted: Mapping[Sequence, int]) -> dict[Sequence, list[int]]:
+        return {sequence: self._continue(sequence, count) for sequence, count in wanted.items()}
+
+    def _continue(self, sequence: Sequence, count: int) -> list[int]:
+        if (end := self._match_end(sequence)) is None:
+            return []
+        start = min(end, len(sequence.tokens))
+        following = (sequence.tokens[start : end + count] + sequence.tentative)[end - start :]
         # A match near the end means that the text repeats with that period.
-        return {
-            sequence: list(islice(cycle(sequence.tokens[end : end + count]), count))
-            for sequence, count in wanted.items()
-            if (end := self._match_end(sequence)) is not None
-        }
+        return list(islice(cycle(following), count))
 
     def _match_end(self, sequence: Sequence) -> int | None:
         text = self._texts[sequence]
-        text += "".join(chr(token % sys.maxunicode) for token in sequence.tokens[len(text) :])
-        self._texts[sequence] = text
+        text = self._texts[sequence] = text + _spelt(sequence.tokens[len(text) :])
+        text += _spelt(sequence.tentative)
         found = None
         for size in _SIZES:
             start = text.rfind(text[-size:], 0, found or len(text) - 1)
@@ -48,3 +52,7 @@ class Lookup:
                 break
             found = start + size
         return found
+
+
+def _spelt(tokens: list[int]) -> str:
+    return "".join([chr(token % sys.maxunicode) for token in tokens])

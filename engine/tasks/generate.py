@@ -9,7 +9,7 @@ from ...sampler.reading import Reading
 from ...sampler.seeds import choice_seed
 from ..grammar.guide import Ban, Guide
 from ..request import Completion, Request, Update, Usage
-from ..schedule.sequence import Sequence
+from ..schedule.sequence import Sequence, common_length
 from .choice import Choice
 from .score import PromptReadings
 from .task import Task, Toolkit, failure_of
@@ -67,12 +67,12 @@ class Generate(Task):
             drawn.append(reading.token)
             if choice.finish_reason is not None:
                 break
-        if guesses:
-            sequence.settle(drawn)
-        else:
+        if not guesses or common_length(guesses, drawn) == len(readings):
             sequence.extend(drawn)
+        else:
+            sequence.settle(drawn)
         if self._speculator is not None:
-            self._speculator.record(sequence, guesses[: len(readings) - 1], drawn)
+            self._speculator.record(sequence, guesses, drawn, len(readings))
         if choice.finish_reason is not None:
             return self._finish(sequence)
         if course is not None:

@@ -19,9 +19,12 @@ from traffic import (
     among,
     crowd,
     generate,
+    kept_and_wasted,
+    overlap_as_on_a_gpu,
     plain_probes,
     probes,
     promised,
+    record_chains,
     record_copies,
     record_steps,
 )
@@ -50,6 +53,7 @@ OF_STATES = (
     "test_on_prefix_cache_hits",
     "test_on_a_prefix_that_was_cached_by_decoding",
     "test_whether_forks_copy_their_blocks_or_masks_come_late",
+    "test_with_chains_of_guesses",
     "test_echoing_generated_ids_returns_the_generated_logprobs",
 )
 
@@ -112,7 +116,8 @@ def test_under_all_disturbances_at_once(start, quiet, expected):
     assert among(quiet, probes(), crowd(0, 60)) == expected
     capacity = {"kv_cache_tokens": TINY_LENGTH, "max_num_batched_tokens": 47, "max_num_seqs": 12}
     llm = start(**capacity, spec_method="ngram", enforce_eager=True, threads=1)
-    llm.engine.overlap = True
+    overlap_as_on_a_gpu(llm)
+    chains = record_chains(llm)
     steps = record_steps(llm)
     copies = record_copies(llm)
     # The crowd has no seeds, and windows free their blocks, so one crowd may preempt nothing.
@@ -125,6 +130,7 @@ def test_under_all_disturbances_at_once(start, quiet, expected):
     stats = llm.engine.stats
     assert max(steps) == 47 and warm.usage.cached_tokens == 448 and copies
     assert stats.preemptions and 0 < stats.accepted_guesses < stats.guesses
+    assert chains
 
 
 def test_under_load(quiet, expected):
@@ -219,13 +225,10 @@ def test_with_few_slots_and_requests_that_come_and_go(start, expected):
     assert engine.stats.used_blocks == 0
 
 
-@pytest.mark.parametrize("overlap", [False, True])
-def test_whether_forks_copy_their_blocks_or_masks_come_late(start, expected, overlap, monkeypatch):
-    llm = start()
+def delay_masks(llm, monkeypatch):
+    """In every third step a mask is late. The returned list gains its sequence."""
     in_time = masks.Masks._in_time
     late = []
-    llm.engine.overlap = overlap
-    copies = record_copies(llm)
 
     def impatient(self, guides):
         ready = in_time(self, guides)
@@ -235,6 +238,15 @@ def test_whether_forks_copy_their_blocks_or_masks_come_late(start, expected, ove
         return ready
 
     monkeypatch.setattr(masks.Masks, "_in_time", impatient)
+    return late
+
+
+@pytest.mark.parametrize("overlap", [False, True])
+def test_whether_forks_copy_their_blocks_or_masks_come_late(start, expected, overlap, monkeypatch):
+    llm = start()
+    llm.engine.overlap = overlap
+    copies = record_copies(llm)
+    late = delay_masks(llm, monkeypatch)
     assert among(llm, probes(), crowd(1, 10)) == expected
     assert len(late) > 5
     assert len(copies) > 5
@@ -297,6 +309,37 @@ def test_with_speculation(start, expected, speculation, overlap, changes):
     assert 5 < stats.accepted_guesses < stats.guesses
     assert stats.preemptions or "kv_cache_tokens" not in changes
     assert stats.used_blocks == 0
+
+
+def test_with_chains_of_guesses(start, quiet, monkeypatch):
+    """Few tokens are allowed, so the texts repeat, but not exactly."""
+    few = {"allowed_token_ids": [5, 6, 7], "logit_bias": {5: 3.0}, "temperature": 1.0}
+    settings = [
+        few,
+        few | {"frequency_penalty": 0.02, "repetition_penalty": 1.1, "min_tokens": 50, "n": 2},
+        few | {"top_p": 0.999, "top_p_decay": 0.999, "logprobs_mode": "processed"},
+        {"structured_outputs": {"regex": "(xqxqxq|zzzzzz){30}"}, "presence_penalty": 0.1},
+        {"structured_outputs": {"regex": "(abcdefg|abcdefh){20}"}, "echo": True},
+        {"structured_outputs": {"regex": "".join(f"(xq){{6}}{end}" for end in "ABCDEFGHIJKL")}},
+    ]
+    requests = [
+        (
+            random_tokens(seed, 30 * seed),
+            SamplingParams(seed=seed, max_tokens=90, logprobs=2, **own),
+        )
+        for seed, own in enumerate(settings, 1)
+    ]
+    expected = among(quiet, requests, [])
+    llm = start(spec_method="ngram", kv_cache_tokens=TINY_LENGTH, max_num_batched_tokens=40)
+    overlap_as_on_a_gpu(llm)
+    chains = record_chains(llm)
+    assert alone(llm, requests) == expected
+    assert min(kept_and_wasted(chains)) > 3
+    chains.clear()
+    late = delay_masks(llm, monkeypatch)
+    assert among(llm, requests * 3, []) == expected * 3
+    assert min(kept_and_wasted(chains)) > 0
+    assert late and llm.engine.stats.preemptions and llm.engine.stats.used_blocks == 0
 
 
 def test_for_any_number_of_threads_or_without_graphs(start, quiet, options, expected):

@@ -41,6 +41,16 @@ def held_weights(llm):
     return sum((m.experts or 1) * m.outputs * m.inputs for m in matrices)
 
 
+def check_chains(one, many):
+    """Token 5 is drawn until `min_tokens`, and then a guess at it is wrong."""
+    forced = {"logit_bias": {5: 50, 6: 100}, "stop_token_ids": [6], "min_tokens": 14}
+    requests = [([5] * 9, SamplingParams(seed=0, max_tokens=30, logprobs=2, **forced))] * 2
+    traffic.overlap_as_on_a_gpu(many)
+    chains = traffic.record_chains(many)
+    assert traffic.alone(many, requests) == traffic.alone(one, requests)
+    assert min(traffic.kept_and_wasted(chains)) > 0
+
+
 def check_against_one_rank(model, ranks, requests, options, speculation):
     unseeded = [([5, 6] * 9, SamplingParams(max_tokens=24, logprobs=2, **s)) for s in UNSEEDED]
     parallel = {"tensor_parallel_size": ranks, "distributed_backend": "gloo", **speculation}
@@ -55,6 +65,8 @@ def check_against_one_rank(model, ranks, requests, options, speculation):
         ]
         assert list(map(promised, results)) == among(one, seeded + requests, [])
         assert many.engine.stats.accepted_guesses > 0
+        if "spec_method" in speculation:
+            check_chains(one, many)
     assert not followers()
 
 

@@ -10,7 +10,7 @@ from simulation import Simulation, draw_after
 from isotoken.engine.schedule.cache import CacheManager
 from isotoken.engine.schedule.padding import Ladder
 from isotoken.engine.schedule.scheduler import Scheduler
-from isotoken.engine.schedule.sequence import Sequence
+from isotoken.engine.schedule.sequence import Sequence, common_length, standing
 from isotoken.kernels.ops import BLOCK, Group
 
 FULL = Group(1)
@@ -274,6 +274,96 @@ def test_a_miss_computes_only_the_accepted_guesses_again(period, rows_a_round):
     sequence = world.run(text(0, 101), 300, runs_ahead=False)
     assert world.computed <= 101 + world.rounds * rows_a_round
     assert world.run(sequence.tokens, 1, runs_ahead=False).progress.cached == 384
+
+
+class Chaining(LateMasks):
+    """Guesses are added while a span is under way, so the next rests on all of them being right."""
+
+    def __init__(self, draw, wrong, counts, *settings):
+        super().__init__(draw, *settings)
+        self.draw = draw
+        self.wrong = wrong
+        self.counts = counts
+        self.chained = 0
+        self.wasted = 0
+
+    def launch(self):
+        for sequence in self.scheduler.running:
+            text = sequence.tokens + sequence.tentative
+            wanted = sequence.progress.length + self.draw.choice(self.counts)
+            while len(text) < min(wanted, sequence.limit):
+                text.append(7 if self.draw.random() < self.wrong else draw_after(text))
+            sequence.guess(text[len(sequence.tokens) :])
+        launched = super().launch()
+        for (sequence, start, _, _), _ in launched:
+            self.chained += bool(sequence.tentative) and start >= len(sequence.tokens)
+        return launched
+
+    def mask(self, launched):
+        spans = standing([span for span, _ in launched])
+        kept = [pair for pair, span in zip(launched, spans, strict=True) if span == pair[0]]
+        self.wasted += len(launched) - len(kept)
+        return super().mask(kept)
+
+    def digest(self, sequence, readings):
+        assert readings[0][0] == len(sequence.tokens) - 1
+        drawn = [token for _, token in readings]
+        right = common_length(sequence.tentative, drawn)
+        if right == len(drawn) or not sequence.tentative:
+            sequence.extend(drawn)
+        else:
+            sequence.settle(drawn[: right + 1])
+        if len(sequence.tokens) > sequence.limit:
+            self.remove(sequence)
+
+
+def continued(prompt, count):
+    tokens = list(prompt)
+    for _ in range(count):
+        tokens.append(draw_after(tokens))
+    return tokens
+
+
+@settings(max_examples=150)
+@given(
+    world=worlds(350),
+    wrong=st.sampled_from([0, 0.03, 0.3]),
+    late=st.sampled_from([0, 0.05]),
+    seed=st.integers(0, 2**32),
+)
+def test_chains_of_guesses_draw_what_plain_decoding_draws(world, wrong, late, seed):
+    draw = random.Random(seed)
+    blocks, slots, budget, _, groups = world
+    counts = -1, -1, 0, 1, 4, 4, 16, 70
+    world = Chaining(draw, wrong, counts, late, blocks, slots, budget, True, groups)
+    expected = {}
+    for _ in range(6):
+        # A prompt may be another's reply so far, and then starts from what that has published.
+        prompt = [0] * draw.choice([1, 64, 130]) + draw.choices([0, 1], k=draw.choice([0, 0, 60]))
+        prompt = continued(prompt, draw.choice([0, 70]))
+        count = draw.randint(40, 90)
+        sequence = world.add(prompt, count, revisits=draw.random() < 0.5)
+        expected[sequence] = continued(prompt, count)
+        for _ in range(draw.choice([0, 0, 1, 20])):
+            world.step()
+        if len(expected) > 3 and draw.random() < 0.3:
+            world.remove(aborted := draw.choice(list(expected)))
+            del expected[aborted]
+    world.finish(expected)
+    assert [sequence.tokens for sequence in expected] == list(expected.values())
+    assert world.chained and (world.wasted or wrong < 0.3)
+    world.assert_nothing_leaked()
+
+
+@pytest.mark.parametrize("wrong", [0, 0.1])
+@pytest.mark.parametrize("groups", LAYOUTS)
+def test_a_chain_fits_the_peak_and_a_miss_costs_no_more_than_two_spans(groups, wrong):
+    peak = CacheManager(groups, 0).peak(1200)
+    world = Chaining(random.Random(0), wrong, [4], 0, peak, 1, 1000, True, groups)
+    world.run(text(0, 700), 500)
+    assert world.scheduler.preemptions == 0 and world.chained > 95
+    assert (world.wasted > 20) == (wrong > 0)
+    assert world.computed <= 1199 + 10 * world.wasted + 10
 
 
 @pytest.mark.parametrize("revisits", [True, False])

@@ -1,15 +1,18 @@
 """Speculation guesses well, stops when it does not pay, and never shows in a reply."""
 
+import random
 from functools import partial
+from itertools import takewhile
 
 import pytest
 from models import random_tokens, sentencepiece_tokenizer, write_draft, write_tiny
+from traffic import kept_and_wasted, overlap_as_on_a_gpu, record_chains
 
 from isotoken import LLM, SamplingParams, StartupError
 from isotoken.engine.schedule.sequence import Sequence
 from isotoken.engine.speculation.cost import on_cpu, on_gpu
 from isotoken.engine.speculation.ngram import Lookup
-from isotoken.engine.speculation.speculator import Record, guess_prices
+from isotoken.engine.speculation.speculator import Pace, Record, guess_prices
 
 LONG = {"max_tokens": 200, "ignore_eos": True, "logprobs": 1}
 
@@ -37,15 +40,56 @@ def self_drafted(start, tiny_llama):
         ([1, 2, 3, 1, 2, 4, 5, 6, 7, 1, 2], [4, 5, 6, 7]),  # and then the later one
         ([5, 1, 2, 1, 2], [1, 2, 1, 2]),
         ([0xD800, 0xD800, 0xD800], [0xD800] * 4),
-        ([1, 2, 3, 2], None),
-        ([1], None),
+        ([1, 2, 3, 2], []),
+        ([1], []),
     ],
 )
-def test_lookup_continues_the_best_earlier_match(tokens, expected):
+def test_lookup_continues_the_best_earlier_match_whichever_tokens_are_guesses(tokens, expected):
     lookup = Lookup()
-    sequence = Sequence(tokens, 0, 99)
-    lookup.add(sequence, None)
-    assert lookup.guess({sequence: 4}).get(sequence) == expected
+    for known in range(1, len(tokens) + 1):
+        sequence = Sequence(tokens[:known], 0, 99, tentative=tokens[known:])
+        lookup.add(sequence, None)
+        assert lookup.guess({sequence: 4})[sequence] == expected
+
+
+def test_guesses_that_are_always_right_never_make_the_device_wait(start, plain):
+    llm = start(spec_method="ngram")
+    overlap_as_on_a_gpu(llm)
+    chains = record_chains(llm)
+    params = SamplingParams(seed=0, logit_bias={9: 100}, **LONG)
+    assert llm.generate([[9] * 9], params) == plain.generate([[9] * 9], params)
+    stats = llm.engine.stats
+    assert stats.steps == 2 + 198 // 5 + 1 and stats.accepted_guesses == stats.guesses
+    assert kept_and_wasted(chains) == (stats.steps - 2, 0)
+
+
+def test_a_reply_may_end_anywhere_inside_a_chain(start, plain):
+    llm = start(spec_method="ngram")
+    overlap_as_on_a_gpu(llm)
+    chains = record_chains(llm)
+    for count in range(1, 20):
+        at_once = {"min_tokens": count, "logit_bias": {9: 50, 8: 100}, "stop_token_ids": [8]}
+        for ending in {"max_tokens": count, "logit_bias": {9: 50}}, at_once:
+            params = SamplingParams(seed=0, **LONG | ending)
+            assert llm.generate([[9] * 9], params) == plain.generate([[9] * 9], params)
+    assert min(kept_and_wasted(chains)) > 10 and llm.engine.stats.used_blocks == 0
+
+
+@pytest.mark.parametrize("delay", [0, 0.09, 0.45, 1])
+@pytest.mark.parametrize("chance", [0.1, 0.3, 0.6, 0.9, 0.97, 0.995])
+def test_the_pace_is_the_one_that_draws_fastest(chance, delay):
+    """Against a count of tokens and steps, over spans of four guesses that are right at random."""
+    draw = random.Random(0)
+    runs = [len(list(takewhile(lambda _: draw.random() < chance, range(5)))) for _ in range(20000)]
+    tokens = sum(min(run, 4) + 1 for run in runs)
+    misses = sum(run < 5 for run in runs)
+    speeds = {
+        Pace.PLAIN: 1,
+        Pace.WAIT: tokens / (len(runs) * (1.04 + delay)),
+        Pace.CHAIN: tokens / ((len(runs) + misses) * 1.04),
+    }
+    record = Record(1e6 * chance, 1e6 * (1 - chance))
+    assert record.pace([0.01] * 4, delay) == max(speeds, key=speeds.get)
 
 
 def test_a_draft_shares_the_noise_the_penalties_and_the_decay(plain, self_drafted):

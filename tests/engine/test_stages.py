@@ -6,7 +6,7 @@ from typing import NamedTuple
 import pytest
 from dialects import TEMPLATES
 from models import random_tokens, write_draft
-from traffic import admit, crowd, promised, record_steps
+from traffic import admit, crowd, overlap_as_on_a_gpu, promised, record_chains, record_steps
 
 from isotoken import LLM, SamplingParams
 from isotoken.engine.grammar.masks import Masks
@@ -142,13 +142,15 @@ def test_under_load_preemption_speculation_and_late_masks(
 
     monkeypatch.setattr(Masks, "_in_time", impatient)
     with LLM(tiny_llama, device=device, **capacity, **guessing, **THINKS) as llm:
-        llm.engine.overlap = True
+        overlap_as_on_a_gpu(llm)
+        chains = record_chains(llm)
         disturbed = replies(llm, requests(llm), crowd(0, 5))
         assert list(map(promised, disturbed)) == list(map(promised, alone))
         assert promised(replies(llm, requests(llm)[:1])[0]) == promised(alone[0])
         stats = llm.engine.stats
     assert late and stats.preemptions and 0 < stats.accepted_guesses < stats.guesses
     assert stats.used_blocks == 0
+    assert bool(chains) == (drafter == "ngram")
 
 
 def test_a_replay_gives_the_same_bits_and_computes_each_position_once(llm, alone):

@@ -2,10 +2,12 @@
 
 import random
 import struct
+from functools import partial
 
 from models import PROSE, random_tokens
 
 from isotoken import SamplingParams, Selection
+from isotoken.engine.speculation.cost import StepTime, gap_on_gpu, on_gpu
 from isotoken.engine.text.question import Question
 
 SETTINGS = [
@@ -151,6 +153,45 @@ def record_steps(llm, runner=None):
     """From now on, the returned list gains each step's number of tokens."""
     runner = runner or llm.engine.runner
     return _record(runner, lambda step: [sum(span.stop - span.start for span in step.spans)])
+
+
+def overlap_as_on_a_gpu(llm):
+    """Each step is launched before the last is collected, and guesses are priced for that.
+
+    At these prices a sequence starts with chains, waits after a miss, and stops after several.
+    """
+    engine = llm.engine
+    engine.overlap = True
+    if engine.speculator:
+        engine.speculator.step_time = StepTime(partial(on_gpu, 1e9, 12), gap_on_gpu)
+
+
+def record_chains(llm):
+    """From now on, the returned list gains each span that starts with a guess, once it is read.
+
+    One that was taken back meanwhile has nothing to read.
+    """
+    runner = llm.engine.runner
+    read = runner.read
+    chained = _record(runner, lambda step: [s.sequence for s in step.spans if _is_chained(s)])
+    spans = []
+
+    def recording(trunk, masks):
+        spans.extend(span for span in trunk.spans if span.sequence in chained)
+        chained.clear()
+        return read(trunk, masks)
+
+    runner.read = recording
+    return spans
+
+
+def _is_chained(span):
+    return span.sequence.tentative and span.start >= len(span.sequence.tokens)
+
+
+def kept_and_wasted(spans):
+    kept = sum(span.read_from < span.stop for span in spans)
+    return kept, len(spans) - kept
 
 
 def record_copies(llm):

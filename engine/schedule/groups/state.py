@@ -1,7 +1,7 @@
 """Recurrent states. A state cannot be taken back, so going back means having kept an earlier one.
 
 Nothing is ever copied. A span reads its *source*, and stores a state at each of its *marks*: at the
-sequence's anchor, and at its stop. The latter overwrites a *spare* if there is one: a state that
+sequence's anchors, and at its stop. The latter overwrites a *spare* if there is one: a state that
 nobody will need again, which is usually the source itself. A *snapshot* is one more mark, at a
 page's end, that is published. It is made only from blocks that the step leaves over.
 """
@@ -46,18 +46,18 @@ class State:
         self._spent: list[Entry] = []  # released last, so that no span of this step takes them
 
     def peak(self, length: int) -> int:
-        return 3 * self._blocks  # a source that is published, the anchor's, and the stop's
+        return 3 * self._blocks  # a source, published or an anchor's; an anchor's; the stop's
 
     def prepare(self) -> Iterable[Sequence]:
-        """A sequence that holds just a spare and any anchor's state goes on with nothing new."""
+        """A sequence that holds just a spare and any anchors' states goes on with nothing new."""
         lost = []
         for sequence, held in self._held.items():
             progress = sequence.progress
-            anchor = sequence.anchor
-            others = [position for position in held if position != anchor]
+            anchors = sequence.anchors
+            others = [position for position in held if position not in anchors]
             if (
                 len(others) == 1
-                and (anchor is None or anchor in held)
+                and len(held) == len(anchors) + 1
                 and max(held) == progress.computed
                 and held[others[0]].private
                 and not sequence.paused
@@ -100,7 +100,7 @@ class State:
         source = held.get(start)
         if sequence in self._spares:
             marks[stop] = held.pop(self._spares[sequence])
-        elif source and sequence.anchor != start:
+        elif source and start not in sequence.anchors:
             self._spent.append(held.pop(start))
         walk = self._walks[sequence] = Walk(start, stop, source, marks, _keys(sequence, stop))
         self._passed.update(walk.keys.values())
@@ -145,20 +145,17 @@ class State:
             return False
         progress.computed = start
         progress.room = 0
-        anchor = sequence.anchor
-        stale = [at for at in held if at > start or at not in (start, anchor)]
+        anchors = sequence.anchors
+        stale = [at for at in held if at > start or (at < start and at not in anchors)]
         self._pool.release(map(held.pop, stale))
-        if start and start != anchor and held[start].private and not sequence.paused:
+        if start and start not in anchors and held[start].private and not sequence.paused:
             self._spares[sequence] = start
         return True
 
     def _new_marks(self, sequence: Sequence, stop: int) -> list[int]:
         """The positions of a span's marks, but for one that overwrites a spare."""
         marks = [] if sequence in self._spares else [stop]
-        anchor = sequence.anchor
-        if anchor is not None and sequence.progress.computed < anchor < stop:
-            marks.append(anchor)
-        return marks
+        return marks + [at for at in sequence.anchors if sequence.progress.computed < at < stop]
 
     def _make_snapshots(self, sequence: Sequence, walk: Walk, owed: set[bytes]) -> None:
         """Those that are owed, and those worth having. A reply's latest demotes the one before."""
