@@ -117,18 +117,16 @@ class BeamSearch(Task):
         return [*ended, *(self._live or self._rescore())]
 
     def _continuations(self) -> list[Beam]:
-        """Rank all continuations. Keep those that finish, and return the best that do not."""
+        """Keep the continuations that finish, and return the best that do not."""
         beams = list(self._live.values())
         shown = self.request.sampling.logprobs or 0
-        ranked = sorted(
-            (-(beam.total + logprob), token, index, logprob)
-            for index, beam in enumerate(beams)
-            for token, logprob in (beam.top or {}).items()
-        )
+        ranked = self._ranked(beams)
+        last = {index: rank for rank, (_, _, index, _) in enumerate(ranked)}
         going_on: list[Beam] = []
-        for rank, (negated, token, index, logprob) in enumerate(ranked[: self._candidates]):
+        for rank, (negated, token, index, logprob) in enumerate(ranked):
             parent = beams[index]
-            choice = beams[index].choice.fork()
+            # The device waits for this round, so a parent's last continuation saves the copy.
+            choice = parent.choice if rank == last[index] else parent.choice.fork()
             top = dict(list((parent.top or {}).items())[:shown])
             choice.append(Reading(token, logprob, logprob, top, parent.experts))
             if choice.finish_reason is None:
@@ -142,6 +140,20 @@ class BeamSearch(Task):
         self._finished.sort(key=lambda entry: -entry[0])  # stable, so the earlier wins a tie
         del self._finished[self._width :]
         return going_on
+
+    def _ranked(self, beams: list[Beam]) -> list[tuple[float, int, int, float]]:
+        """The continuations that may be needed, best first: -total, token, beam and logprob."""
+        ranked = sorted(
+            (-(beam.total + logprob), token, index, logprob)
+            for index, beam in enumerate(beams)
+            for token, logprob in (beam.top or {}).items()
+        )[: self._candidates]
+        sure = 0
+        for count, (_, token, index, _) in enumerate(ranked, 1):
+            sure += beams[index].choice.outlasts(token)
+            if sure == self._width:
+                return ranked[:count]
+        return ranked
 
     def _cannot_improve(self, best: Beam) -> bool:
         sampling = self.request.sampling

@@ -46,6 +46,11 @@ class Choice:
         twin.course = self.course and self.course.fork()
         return twin
 
+    def outlasts(self, token: int) -> bool:
+        """Whether it is sure to go on after this token."""
+        may_stop = token in self.endings or self._sampling.stop or self.course
+        return not may_stop and len(self.tokens) + 1 < self._max_tokens
+
     def append(self, reading: Reading) -> None:
         token, logprob, raw_logprob, top, experts, _ = reading
         sampling = self._sampling
