@@ -4,6 +4,8 @@ import statistics
 import tempfile
 import time
 from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import typer
@@ -94,18 +96,27 @@ def report_json(llm: LLM, runs: int) -> None:
     print(f"32 requests: {free:.3f} s free, {constrained:.3f} s as JSON: {constrained / free:.3f}")
 
 
+def step_ms(llm: LLM, runs: int, bias: float, tokens: int) -> float:
+    fields = {"logit_bias": {500: bias}, "max_tokens": tokens, "ignore_eos": True}
+    before = llm.engine.stats
+    seconds = median_seconds(generating(llm, 1, PROMPT, **fields), runs)
+    steps = llm.engine.stats.steps - before.steps
+    each = (llm.engine.stats.guesses - before.guesses) / steps
+    milliseconds = 1000 * seconds * runs / steps
+    print(f"a step with {each:.2f} guesses: {milliseconds:.3f} ms")
+    return milliseconds
+
+
 def report_guesses(llm: LLM, runs: int) -> None:
     """Random tokens never repeat, and get no guess. A forced token gets every guess right."""
-    step_ms = []
-    for bias, tokens in (0.1, OUTPUT), (100, OUTPUT * (1 + GUESSES)):
-        fields = {"logit_bias": {500: bias}, "max_tokens": tokens, "ignore_eos": True}
-        before = llm.engine.stats
-        seconds = median_seconds(generating(llm, 1, PROMPT, **fields), runs)
-        steps = llm.engine.stats.steps - before.steps
-        step_ms.append(1000 * seconds * runs / steps)
-        each = (llm.engine.stats.guesses - before.guesses) / steps
-        print(f"a step with {each:.2f} guesses: {step_ms[-1]:.3f} ms")
-    print(f"checking guesses costs {step_ms[1] / step_ms[0]:.3f} plain steps")
+    forced = partial(step_ms, llm, runs, 100, OUTPUT * (1 + GUESSES))
+    plain = step_ms(llm, runs, 0.1, OUTPUT)
+    print(f"checking guesses costs {forced() / plain:.3f} plain steps in a chain")
+    speculator = llm.engine.speculator
+    step_time = speculator.step_time
+    speculator.step_time = replace(step_time, gap=lambda _: 0)  # as if waiting were free
+    print(f"and {forced() / plain:.3f} when each step is waited for")
+    speculator.step_time = step_time
 
 
 def main(model: str = "llama-8b", runs: int = 3) -> None:

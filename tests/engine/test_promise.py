@@ -127,10 +127,12 @@ def test_under_all_disturbances_at_once(start, quiet, expected):
             break
     cold, warm = (generate(llm, probes()[4:5])[0] for _ in range(2))
     assert [promised(cold), promised(warm)] == expected[4:5] * 2
+    repeating = traffic.repeating()[:1]
+    assert among(llm, repeating, crowd(0, 3)) == alone(quiet, repeating)
     stats = llm.engine.stats
     assert max(steps) == 47 and warm.usage.cached_tokens == 448 and copies
     assert stats.preemptions and 0 < stats.accepted_guesses < stats.guesses
-    assert chains
+    assert min(kept_and_wasted(chains)) > 0
 
 
 def test_under_load(quiet, expected):
@@ -312,25 +314,9 @@ def test_with_speculation(start, expected, speculation, overlap, changes):
 
 
 def test_with_chains_of_guesses(start, quiet, monkeypatch):
-    """Few tokens are allowed, so the texts repeat, but not exactly."""
-    few = {"allowed_token_ids": [5, 6, 7], "logit_bias": {5: 3.0}, "temperature": 1.0}
-    settings = [
-        few,
-        few | {"frequency_penalty": 0.02, "repetition_penalty": 1.1, "min_tokens": 50, "n": 2},
-        few | {"top_p": 0.999, "top_p_decay": 0.999, "logprobs_mode": "processed"},
-        {"structured_outputs": {"regex": "(xqxqxq|zzzzzz){30}"}, "presence_penalty": 0.1},
-        {"structured_outputs": {"regex": "(abcdefg|abcdefh){20}"}, "echo": True},
-        {"structured_outputs": {"regex": "".join(f"(xq){{6}}{end}" for end in "ABCDEFGHIJKL")}},
-    ]
-    requests = [
-        (
-            random_tokens(seed, 30 * seed),
-            SamplingParams(seed=seed, max_tokens=90, logprobs=2, **own),
-        )
-        for seed, own in enumerate(settings, 1)
-    ]
+    requests = traffic.repeating()
     expected = among(quiet, requests, [])
-    llm = start(spec_method="ngram", kv_cache_tokens=TINY_LENGTH, max_num_batched_tokens=40)
+    llm = start(spec_method="ngram", kv_cache_tokens=TINY_LENGTH, max_num_batched_tokens=93)
     overlap_as_on_a_gpu(llm)
     chains = record_chains(llm)
     assert alone(llm, requests) == expected

@@ -1,12 +1,21 @@
 """A reply in stages is the same as its parts asked for one by one, under every disturbance."""
 
 from dataclasses import replace
+from functools import partial
 from typing import NamedTuple
 
 import pytest
 from dialects import TEMPLATES
 from models import random_tokens, write_draft
-from traffic import admit, crowd, overlap_as_on_a_gpu, promised, record_chains, record_steps
+from traffic import (
+    admit,
+    crowd,
+    kept_and_wasted,
+    overlap_as_on_a_gpu,
+    promised,
+    record_chains,
+    record_steps,
+)
 
 from isotoken import LLM, SamplingParams
 from isotoken.engine.grammar.masks import Masks
@@ -142,15 +151,27 @@ def test_under_load_preemption_speculation_and_late_masks(
 
     monkeypatch.setattr(Masks, "_in_time", impatient)
     with LLM(tiny_llama, device=device, **capacity, **guessing, **THINKS) as llm:
-        overlap_as_on_a_gpu(llm)
-        chains = record_chains(llm)
+        llm.engine.overlap = True
         disturbed = replies(llm, requests(llm), crowd(0, 5))
         assert list(map(promised, disturbed)) == list(map(promised, alone))
         assert promised(replies(llm, requests(llm)[:1])[0]) == promised(alone[0])
         stats = llm.engine.stats
     assert late and stats.preemptions and 0 < stats.accepted_guesses < stats.guesses
     assert stats.used_blocks == 0
-    assert bool(chains) == (drafter == "ngram")
+
+
+def test_chains_of_guesses_may_cross_the_stages_borders(tiny_llama, device, llm):
+    """Biases make every round the same, so the guesses are right wherever they are read."""
+    pieces = llm.engine.intake.tokenizer.pieces
+    bias = {MARKER: 100.0, pieces.index(b"1"): 50.0, pieces.index(b";"): 80.0}
+    request = partial(staged, llm, 0, Place(rounds=12), logit_bias=bias)
+    lookup = {"spec_method": "ngram", "spec_tokens": 1}  # a longer span would always cross one
+    with LLM(tiny_llama, device=device, kv_cache_tokens=4096, **lookup) as guessing:
+        overlap_as_on_a_gpu(guessing)
+        chains = record_chains(guessing)
+        [result] = replies(guessing, [request()])
+    assert promised(result) == promised(replies(llm, [request()])[0])
+    assert result.outputs[0].finish_reason == "stop" and min(kept_and_wasted(chains)) > 0
 
 
 def test_a_replay_gives_the_same_bits_and_computes_each_position_once(llm, alone):

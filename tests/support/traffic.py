@@ -70,6 +70,21 @@ def probes():
     return [*plain_probes(), *featured, question(20, METHODS[0]), question(300, METHODS[1])]
 
 
+def repeating():
+    """Replies that repeat themselves, but not exactly. The first does so with any model."""
+    few = {"allowed_token_ids": [5, 6, 7], "logit_bias": {5: 3.0}, "temperature": 1.0}
+    settings = [
+        {"structured_outputs": {"regex": "".join(f"(xq){{12}}{end}" for end in "ABCD")}},
+        {"structured_outputs": {"regex": "(xqxqxq|zzzzzz){30}"}, "presence_penalty": 0.1},
+        {"structured_outputs": {"regex": "(abcdefg|abcdefh){20}"}, "echo": True},
+        few,
+        few | {"frequency_penalty": 0.02, "repetition_penalty": 1.1, "min_tokens": 50, "n": 2},
+        few | {"top_p": 0.999, "top_p_decay": 0.999, "logprobs_mode": "processed"},
+    ]
+    params = partial(SamplingParams, max_tokens=90, logprobs=2)
+    return [(random_tokens(i, 50 + i), params(seed=i, **own)) for i, own in enumerate(settings, 1)]
+
+
 def crowd(seed, count, longest=150, max_tokens=30):
     """Other people's requests, unseeded and of all kinds."""
     draw = random.Random(seed)
