@@ -98,7 +98,7 @@ class Sequence:
             self.tentative = self.tentative[len(drawn) :]
 
     def settle(self, drawn: list[int]) -> None:
-        """Append tokens, and take back whatever was computed from others, and any next span."""
+        """Append tokens, and take back whatever was computed or launched from others."""
         confirmed = len(self.tokens) + common_length(self.tentative, drawn)
         self.tokens += drawn
         self.tentative = []

@@ -16,9 +16,7 @@ from .cost import step_time
 
 
 class DraftModel:
-    chains = (
-        False  # its draws come back behind the step under way, too late to hide the host's work
-    )
+    chains = False  # its draws come back only after the step under way
 
     def __init__(self, runner: Runner, served: Model) -> None:
         self.cost = step_time(runner.model).busy(1) / step_time(served).busy(1)
