@@ -22,6 +22,7 @@ from ..tensors import NO_WINDOW, AttentionSpec, Heads, Matrix, round_up
 from ..tiles import Tiling, enumerate_runs
 from .arena import page_bytes
 from .attention.choice import Attention
+from .attention.job import Job, LoneTile
 from .formulas import grid_weights
 from .launch import aligned_copy, begin, new_rows, options
 from .matmul.choice import Product
@@ -140,8 +141,10 @@ def runnable_attention(candidates: Sequence[Attention], like: Tensor) -> Attenti
 def _ways(attention: Attention) -> list[Callable[[Tensor, Cache, AttentionSpec], Tensor]]:
     """Between them, they use each of its kernels."""
     chunks = {1, max(attention.tiling.split_tokens, 1), 101}
-    ways = [partial(_attend_in_chunks, attention, chunk=chunk) for chunk in chunks]
-    return [*ways, partial(_attend_as_lone, attention)] if attention.lone else [*ways]
+    return [
+        *(partial(_attend_in_chunks, attention, chunk=chunk) for chunk in chunks),
+        *(partial(_attend_as_lone, attention.tiling, tile) for tile in attention.lone),
+    ]
 
 
 def _too_wide(heads: Heads, like: Tensor) -> StartupError:
@@ -174,12 +177,12 @@ def _attend_in_chunks(
     return attention(qkv, cache, _in_chunks(attention.tiling, qkv, cache, chunk, "any"), spec)
 
 
-def _attend_as_lone(attention: Attention, qkv: Tensor, cache: Cache, spec: AttentionSpec) -> Tensor:
-    """Nothing is rotated, so a token writes what the cache holds already, and pages can be shared."""
-    angles = qkv.new_zeros((len(qkv), cache.heads.width), dtype=torch.float32)
-    angles[:, : cache.heads.width // 2] = 1
-    batch = _in_chunks(replace(attention.tiling, lone_rows=len(qkv)), qkv, cache, 1, "lone")
-    return attention.with_rope(qkv, angles, None, cache, batch, spec)
+def _attend_as_lone(
+    tiling: Tiling, tile: LoneTile, qkv: Tensor, cache: Cache, spec: AttentionSpec
+) -> Tensor:
+    """Unrotated, a token writes what the cache holds already, so here they can share pages."""
+    batch = _in_chunks(replace(tiling, lone_rows=len(qkv)), qkv, cache, 1, "lone")
+    return tile(Job(qkv, cache, batch.blocks, batch.tiles[cache.heads], spec), None, None)
 
 
 def _in_chunks(tiling: Tiling, qkv: Tensor, cache: Cache, chunk: int, mix: Mix) -> Batch:

@@ -1,9 +1,14 @@
 """What Hopper's Gluon kernels share: rings that the copy engine fills, and a product's end.
 
+A warp takes about 50 ns to start a copy, whatever its size, and a copy's rows are at most 128 bytes
+wide. So tensors are described as *chunks* of such columns, and one copy brings a whole tile.
+
 Importing this fails on a Triton whose Gluon has other names. Its callers then do without it.
 """
 
-from typing import Any
+import math
+from collections.abc import Sequence
+from typing import Any, Protocol, TypeVar
 
 import triton.experimental.gluon.language as gl
 from torch import Tensor
@@ -12,27 +17,72 @@ from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared,
 from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
 from .epilogue import finished
-from .launch import shared_bytes
+from .launch import processors, shared_bytes
 
 OUTPUTS = gl.constexpr(64)  # of a product, for each warp group
+CHUNK_BYTES = 128
 _SPARE = 5 * 1024  # bytes of shared memory: for barriers, an epilogue and the driver
 
-# Triton 3.6 has only the older names.
-tma_load: Any = getattr(tma, "async_load", None) or getattr(
-    tma, "async_copy_global_to_shared", None
-)
-thread_barrier: Any = getattr(gl, "barrier", None) or getattr(gl, "thread_barrier", None)
+
+class Tiled(Protocol):
+    @property
+    def rows(self) -> int: ...
+
+    @property
+    def columns(self) -> int: ...
+
+    @property
+    def together(self) -> int: ...
 
 
-def tiles_of(tensor: Tensor, shape: list[int], block: list[int]) -> TensorDescriptor:
-    width = min(128, block[1] * tensor.itemsize)
-    layout = gl.NVMMASharedLayout(width, 8 * tensor.itemsize, rank=2)
-    return TensorDescriptor(tensor, shape, [tensor.stride(0), 1], block, layout)
+Tile = TypeVar("Tile", bound=Tiled)
+
+
+def _named(home: Any, name: str, older: str) -> Any:
+    return getattr(home, name, None) or getattr(home, older)
+
+
+tma_load = _named(tma, "async_load", "async_copy_global_to_shared")
+thread_barrier = _named(gl, "barrier", "thread_barrier")
+_reinterpret = _named(gl.shared_memory_descriptor, "reinterpret", "_reinterpret")
+
+
+def tiles_of(tensor: Tensor, rows: int, height: int, depth: int) -> TensorDescriptor:
+    """Tiles of the last two axes, of which the first is taken to have that many rows."""
+    *outer, _, width = tensor.shape
+    *strides, stride, _ = tensor.stride()
+    chunk = math.gcd(width, depth, CHUNK_BYTES // tensor.itemsize)
+    block = [1] * len(outer) + [depth // chunk, height, chunk]
+    layout = gl.NVMMASharedLayout(chunk * tensor.itemsize, 8 * tensor.itemsize, rank=len(block))
+    shape = [*outer, width // chunk, rows, chunk]
+    return TensorDescriptor(tensor, shape, [*strides, chunk, stride, 1], block, layout)
 
 
 def stages_for(stage: int, together: int) -> int:
-    """How many stages of that many bytes a ring can have, if `together` programs share a processor."""
-    return (shared_bytes() // together - _SPARE) // stage
+    """Of that many bytes, in a ring, if `together` programs share a processor."""
+    return max(2, (shared_bytes() // together - _SPARE) // stage)
+
+
+def suits_chunks(inputs: int, itemsize: int) -> bool:
+    """A last chunk that is not whole would bring what lies behind a row, in place of zeros."""
+    return inputs * itemsize % CHUNK_BYTES == 0
+
+
+def worth_timing(tiles: Sequence[Tile], rows: int, outputs: int) -> list[Tile]:
+    """A product is timed alone, which hides two things that a layer shows.
+
+    Programs that can share a processor crowd onto the first few that earlier kernels leave, and so
+    are only for products that need every one. And few rows in several tiles take processors on
+    which the next kernel could be loading.
+    """
+    least = min((tile.rows for tile in tiles if tile.rows >= min(rows, 32)), default=rows)
+    most = least if rows <= 32 else 2 * rows - 1
+    return [
+        tile
+        for tile in tiles
+        if max(least, rows / 4) <= tile.rows <= most
+        and (tile.together == 1 or -(-rows // tile.rows) * outputs > processors() * tile.columns)
+    ]
 
 
 def registers_for(each: int, groups: int) -> int:
@@ -42,8 +92,29 @@ def registers_for(each: int, groups: int) -> int:
 
 @gluon.jit
 def ring_for(source: gl.tensor, STAGES: gl.constexpr) -> gl.shared_memory_descriptor:
-    shape: gl.constexpr = [STAGES] + source.block_type.shape  # noqa: RUF005  Gluon has no unpacking
-    return gl.allocate_shared_memory(source.dtype, shape, source.layout)
+    """[STAGES, height, depth] for what `tiles_of` describes."""
+    BLOCK: gl.constexpr = source.block_type.shape
+    CHUNKED: gl.constexpr = source.layout
+    LAYOUT: gl.constexpr = gl.NVMMASharedLayout(
+        CHUNKED.swizzle_byte_width, CHUNKED.element_bitwidth, rank=2
+    )
+    SHAPE: gl.constexpr = [STAGES, BLOCK[-2], BLOCK[-3] * BLOCK[-1]]
+    return gl.allocate_shared_memory(source.dtype, SHAPE, LAYOUT)
+
+
+@gluon.jit
+def load_tile(
+    source: gl.tensor,
+    outer: "tuple[gl.tensor, ...]",
+    row: gl.tensor,
+    index: gl.tensor,  # of the tile, along its rows
+    done: gl.shared_memory_descriptor,
+    target: gl.shared_memory_descriptor,
+) -> None:
+    """What lies outside the tensor becomes zeros. A tile lies in shared memory chunk by chunk."""
+    BLOCK: gl.constexpr = source.block_type.shape
+    chunks = _reinterpret(target, source.dtype, BLOCK, source.layout)
+    tma_load(source, outer + (index * BLOCK[-3], row, 0), done, chunks)  # noqa: RUF005
 
 
 @gluon.jit
@@ -60,7 +131,7 @@ def barriers(STAGES: gl.constexpr, READERS: gl.constexpr) -> "tuple[Any, Any]":
 
 @gluon.jit
 def store_transposed(
-    total: gl.tensor,  # [outputs, rows]
+    total: gl.tensor,  # [OUTPUTS, rows]
     target: "tuple[Any, ...]",
     row: gl.tensor,
     column: gl.tensor,
@@ -68,15 +139,14 @@ def store_transposed(
     EPILOGUE: gl.constexpr,
 ) -> None:
     out, m, n, stride = target
-    COLUMNS: gl.constexpr = total.shape[0]
     ROWS: gl.constexpr = total.shape[1]
     IN_MEMORY: gl.constexpr = gl.BlockedLayout([1, 8], [4, 8], [4, 1], [1, 0])
     result = gl.convert_layout(total.to(out.dtype.element_ty).permute(1, 0), IN_MEMORY)
     if bias is not None:
-        at = column + gl.arange(0, COLUMNS, gl.SliceLayout(0, IN_MEMORY))[None, :]
+        at = column + gl.arange(0, OUTPUTS, gl.SliceLayout(0, IN_MEMORY))[None, :]
         result = result.to(gl.float32) + gl.load(bias + at, at < n, 0).to(gl.float32)
     result = finished(result, EPILOGUE, False)
-    SHARE: gl.constexpr = COLUMNS // result.shape[1]
+    SHARE: gl.constexpr = OUTPUTS // result.shape[1]
     RESULTS: gl.constexpr = gl.BlockedLayout([1, 8 // SHARE], [4, 8], [4, 1], [1, 0])
     rows = row + gl.arange(0, ROWS, gl.SliceLayout(1, RESULTS))[:, None]
     columns = column // SHARE + gl.arange(0, result.shape[1], gl.SliceLayout(0, RESULTS))[None, :]

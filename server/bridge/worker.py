@@ -82,7 +82,8 @@ class _Loop:
     def run(self, inbox: SimpleQueue[channel.Message]) -> NoReturn:
         engine = self._engine
         while True:
-            self._do_chores(inbox)
+            while self._chores and not self._stepping and inbox.empty():
+                self._chores.popleft()()
             if not self._stepping:
                 self._take(inbox.get())
             for _ in range(inbox.qsize()):
@@ -97,13 +98,6 @@ class _Loop:
             while self._commands and not self._must_wait(self._commands[0]):
                 self._send(self._outcome(self._commands.popleft()))
                 self._reading = None
-
-    def _do_chores(self, inbox: SimpleQueue[channel.Message]) -> None:
-        """One is done at each step, so that start-up soon ends under any load."""
-        while self._chores:
-            self._chores.popleft()()
-            if self._stepping or not inbox.empty():
-                return
 
     @property
     def _stepping(self) -> bool:

@@ -1,4 +1,4 @@
-"""What a server's start-up leaves for later: most CUDA graphs, captured between the first steps."""
+"""What a server leaves for after its start: most CUDA graphs, captured when idle or when needed."""
 
 import socket
 import threading
@@ -75,7 +75,7 @@ def test_nothing_is_captured_while_asleep(padded, captured):
     assert chores and len(padded.graphs) == 0
 
 
-def test_the_loop_does_one_chore_at_each_step_and_the_rest_when_idle(llm, monkeypatch):
+def test_the_loop_does_its_chores_only_when_it_is_idle(llm, monkeypatch):
     engine = llm.engine
     events = []
     step = engine.step
@@ -98,7 +98,7 @@ def test_the_loop_does_one_chore_at_each_step_and_the_rest_when_idle(llm, monkey
         assert finished.wait(60)
     inbox.put(channel.Delivered())  # its next report finds the socket closed
     loop.join(60)
-    assert events == ["chore", "step"] * 3 + ["chore"] * 3
+    assert events == ["step"] * 3 + ["chore"] * 6
 
 
 @pytest.mark.gpu

@@ -1,6 +1,7 @@
-"""A step of lone tokens has one kernel for RoPE, the cache write and attention, and the same bits."""
+"""A step of lone tokens has one kernel from RoPE to the merge, and the same bits."""
 
 from dataclasses import replace
+from itertools import chain
 
 import numpy as np
 import pytest
@@ -33,7 +34,7 @@ def test_a_step_is_lone_only_if_no_span_reads_what_it_writes(spans, size, mix):
     packer = BatchFormat(lay_out([KvSpec(heads)], lambda _: 4096), lambda _: tiling, 4, 128)
     starts, counts, tables = zip(*spans, strict=True)
     starts, counts = ints(starts), ints(counts)
-    described = Spans(starts * 0, starts, counts, ints([0] * sum(counts)), ints(sum(tables, [])))
+    described = Spans(starts * 0, starts, counts, ints([0] * sum(counts)), ints([*chain(*tables)]))
     assert packer.pack(described, size).mix == mix
     assert mix in packer.mixes(size)
     arrivals = packer.batch_of(described, size, torch.device("cpu")).tiles[heads].arrivals

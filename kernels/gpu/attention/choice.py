@@ -1,6 +1,5 @@
 """The tiles that attention can be done in. The start-up check takes the first that passes."""
 
-from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, replace
 
@@ -13,15 +12,12 @@ from ...cache import Cache
 from ...tensors import AttentionSpec, HeadNorms, Heads
 from ...tiles import Tiling
 from ..launch import new_rows
-from .job import Job, WholeTile
+from .job import Job, LoneTile, WholeTile
 from .kernel import MAX_PARTS, Tile
 from .rope import rope_and_cache
 
 _SPLIT_ROWS = 64  # a span with no more (token, head) pairs is split
 _CROWD = 1024  # programs, which stay enough for every processor when siblings share theirs
-_LONE_ROWS = 64
-
-Lone = Callable[[Job, Tensor | None, HeadNorms | None], Tensor]
 
 
 @dataclass(frozen=True)
@@ -31,7 +27,7 @@ class Attention:
     heads: Heads
     whole: WholeTile
     split: Tile | None = None
-    lone: Lone | None = None  # does it all, RoPE included, when every span is lone
+    lone: tuple[LoneTile, ...] = ()  # for ever more rows
 
     @property
     def tiling(self) -> Tiling:
@@ -40,7 +36,7 @@ class Attention:
             return Tiling(whole_tokens)
         split_tokens = max(self.split.rows, _SPLIT_ROWS) // self.heads.group
         tile = self.split.rows // self.heads.group
-        lone_rows = _LONE_ROWS if self.lone else 0
+        lone_rows = self.lone[-1].rows if self.lone else 0
         return Tiling(
             whole_tokens, split_tokens, tile, MAX_PARTS, _CROWD // self.heads.kv, lone_rows
         )
@@ -65,8 +61,9 @@ class Attention:
         store: bool = True,
     ) -> Tensor:
         tiles = batch.tiles[self.heads]
-        if self.lone and store and len(tiles.arrivals):
-            return self.lone(Job(qkv, cache, batch.blocks, tiles, spec), angles, norms)
+        if store and len(tiles.arrivals):
+            tile = next(tile for tile in self.lone if len(tiles.arrivals) <= tile.rows)
+            return tile(Job(qkv, cache, batch.blocks, tiles, spec), angles, norms)
         rope_and_cache(qkv, angles, norms, cache, batch, store)
         return self(qkv, cache, batch, spec)
 
@@ -108,6 +105,6 @@ def candidates(heads: Heads, dtype: torch.dtype) -> list[Attention]:
 
             if kernel_hopper.suits(heads):
                 choices.insert(0, Attention(heads, kernel_hopper.Tile(), deep))
-            if kernel_lone.suits(heads):
-                choices.insert(0, replace(choices[0], lone=kernel_lone.attend_lone))
+            if lone := kernel_lone.tiles(heads):
+                choices.insert(0, replace(choices[0], lone=lone))
     return choices

@@ -5,7 +5,7 @@ from typing import NamedTuple, Protocol
 from torch import Tensor
 
 from ...cache import Cache
-from ...tensors import AttentionSpec
+from ...tensors import AttentionSpec, HeadNorms
 from ...tiles import Tiles
 
 
@@ -23,3 +23,11 @@ class WholeTile(Protocol):
 
     def __call__(self, job: Job, out: Tensor) -> None:
         """Attend in the batch's whole tiles."""
+
+
+class LoneTile(Protocol):
+    @property
+    def rows(self) -> int: ...
+
+    def __call__(self, job: Job, angles: Tensor | None, norms: HeadNorms | None) -> Tensor:
+        """All of a step whose spans are lone, from the heads' norms on."""

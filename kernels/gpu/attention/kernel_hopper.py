@@ -19,7 +19,7 @@ from ... import constants
 from ...cache import Cache
 from ...tensors import Heads
 from ..formulas import divide, grid_weights, power_of_two, soft_cap
-from ..hopper import barriers, tma_load
+from ..hopper import barriers, load_tile, ring_for, tiles_of
 from ..launch import admit_next, is_hopper, options, wait
 from .job import Job
 
@@ -45,16 +45,15 @@ def _load_blocks(
     table: gl.tensor,
     step: gl.tensor,  # between its rows
     count: gl.tensor,
-    block_rows: gl.tensor,
 ) -> None:
     ks, vs, full, free = ring
     for index in range(count):
-        page = gl.load(table + index * step) * block_rows + gl.program_id(0) * BLOCK
+        page = gl.load(table + index * step), gl.program_id(0)
         stage = index % STAGES
         mbarrier.wait(free.index(stage), index // STAGES & 1 ^ 1)  # the first round passes at once
         mbarrier.expect(full.index(stage), 2 * keys.block_type.nbytes)
-        tma_load(keys, [page, 0], full.index(stage), ks.index(stage))
-        tma_load(values, [page, 0], full.index(stage), vs.index(stage))
+        load_tile(keys, page, 0, 0, full.index(stage), ks.index(stage))
+        load_tile(values, page, 0, 0, full.index(stage), vs.index(stage))
 
 
 @gluon.jit
@@ -164,12 +163,11 @@ def _attend_rows(
     gl.store(target, queries.load(in_memory), rows // GROUP < length)
 
 
-@gluon.jit(do_not_specialize=["block_rows", "column", "step", "window"])
+@gluon.jit(do_not_specialize=["column", "step", "window"])
 def _attend_whole(
     qkv: gl.tensor,
     keys: gl.tensor,
     values: gl.tensor,
-    block_rows: gl.tensor,
     blocks: gl.tensor,
     column: gl.tensor,
     step: gl.tensor,
@@ -194,12 +192,12 @@ def _attend_whole(
     count = (position + length + BLOCK - 1) // BLOCK
     first = gl.maximum(position + 1 - window, 0) // BLOCK
     table = blocks + (gl.load(tile + 3) + first) * step + column
-    staging = gl.allocate_shared_memory(keys.dtype, [2, ROWS, WIDTH], keys.layout)
-    ks = gl.allocate_shared_memory(keys.dtype, [STAGES, BLOCK, WIDTH], keys.layout)
-    vs = gl.allocate_shared_memory(keys.dtype, [STAGES, BLOCK, WIDTH], keys.layout)
+    ks = ring_for(keys, STAGES)
+    vs = ring_for(values, STAGES)
+    staging = gl.allocate_shared_memory(keys.dtype, [2, ROWS, WIDTH], ks.layout)
     spread: gl.constexpr = gl.BlockedLayout([1, 4], [2, 16], [4, 1], [1, 0])
     ones = gl.full([ONES, BLOCK], 1, keys.dtype, spread)
-    ones = gl.allocate_shared_memory(keys.dtype, [ONES, BLOCK], keys.layout, ones)
+    ones = gl.allocate_shared_memory(keys.dtype, [ONES, BLOCK], ks.layout, ones)
     full, free = barriers(STAGES, 2)
     wait()
     if needed:
@@ -214,7 +212,7 @@ def _attend_whole(
             [
                 (_attend_rows, (shared, sinks, 0, STRIDE, OUT_STRIDE, GROUP, CAP)),
                 (_attend_rows, (shared, sinks, 1, STRIDE, OUT_STRIDE, GROUP, CAP)),
-                (_load_blocks, (keys, values, ring, table, step, count - first, block_rows)),
+                (_load_blocks, (keys, values, ring, table, step, count - first)),
             ],
             [4, 1],  # warps of the last two
             [240, 24],  # and their registers
@@ -225,17 +223,10 @@ def suits(heads: Heads) -> bool:
     return is_hopper() and heads.width in (64, 128) and heads.group <= 32
 
 
-def pages_of(cache: Cache) -> tuple[TensorDescriptor, TensorDescriptor, int]:
-    """Keys, values and a block's rows. The copy engine sees the arena as rows of a head's width."""
-    width = cache.heads.width
-    layout = gl.NVMMASharedLayout(swizzle_byte_width=128, element_bitwidth=16, rank=2)
-    block_rows = cache.keys.stride(0) // width
-    rows = (len(cache.keys) - 1) * block_rows + cache.heads.kv * constants.BLOCK
-    keys, values = (
-        TensorDescriptor(stored, [rows, width], [width, 1], [constants.BLOCK, width], layout)
-        for stored in (cache.keys, cache.values)
-    )
-    return keys, values, block_rows
+def pages_of(cache: Cache) -> list[TensorDescriptor]:
+    """Of keys and of values. A tile is one head's page."""
+    sizes = BLOCK.value, BLOCK.value, cache.heads.width
+    return [tiles_of(stored, *sizes) for stored in (cache.keys, cache.values)]
 
 
 @dataclass(frozen=True)
@@ -245,11 +236,9 @@ class Tile:
     def __call__(self, job: Job, out: Tensor) -> None:
         qkv, cache, blocks, tiles, spec = job
         heads = cache.heads
-        width = heads.width
-        keys, values, block_rows = pages_of(cache)
         _attend_whole[heads.kv, len(tiles.whole)](
-            *(qkv, keys, values, block_rows, blocks, cache.column, blocks.shape[1]),
+            *(qkv, *pages_of(cache), blocks, cache.column, blocks.shape[1]),
             *(tiles.whole, tiles.used, out, spec.sinks, spec.scale, spec.window, heads.cap),
-            *(qkv.stride(0), out.stride(0), heads.group, width),
+            *(qkv.stride(0), out.stride(0), heads.group, heads.width),
             **options(num_warps=4),
         )

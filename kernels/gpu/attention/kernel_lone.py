@@ -20,7 +20,7 @@ from triton.experimental.gluon.language.nvidia.hopper import mbarrier, mma_v2
 from ...tensors import HeadNorms, Heads
 from ..arithmetic import LOG2_E, MASKED
 from ..formulas import divide, grid_weights, inverse_root, mean, power_of_two, soft_cap
-from ..hopper import barriers, ring_for, thread_barrier, tma_load
+from ..hopper import barriers, load_tile, ring_for, stages_for, thread_barrier
 from ..launch import admit_next, is_hopper, new_rows, options, processors, wait
 from .job import Job
 from .kernel import BLOCK, MAX_PARTS, NO_SCORE, SEGMENT
@@ -38,8 +38,6 @@ BY_HEAD = gl.constexpr(gl.SliceLayout(0, SUMS.value))
 State = tuple[gl.tensor, gl.tensor, gl.tensor]  # top, mass, total [width, heads]
 Bundle = tuple[Any, ...]
 
-_RING_BYTES = 192 * 1024
-
 
 @gluon.jit
 def _blocks_of(plan: "Bundle", tile: gl.tensor) -> "tuple[gl.tensor, ...]":
@@ -53,12 +51,20 @@ def _blocks_of(plan: "Bundle", tile: gl.tensor) -> "tuple[gl.tensor, ...]":
 
 
 @gluon.jit
+def _shift(behind: gl.tensor) -> gl.tensor:
+    """A query's own page is loaded so many rows further down, and its unused end is not read.
+
+    Zeros come first instead. They are whole groups of a sum, and so change no bit.
+    """
+    return gl.maximum(BLOCK - 1 - behind, 0) // 16 * 16
+
+
+@gluon.jit
 def _load(
     plan: "Bundle",
     ring: "Bundle",
     keys: gl.tensor,
     values: gl.tensor,
-    block_rows: gl.tensor,
     KV_HEADS: gl.constexpr,
 ) -> None:
     tiles, jobs, _, step, _ = plan
@@ -66,14 +72,17 @@ def _load(
     STAGES: gl.constexpr = full.shape[0]
     turn = 0
     for job in range(gl.program_id(0), jobs, gl.num_programs(0)):
-        table, first, last = _blocks_of(plan, tiles + job // KV_HEADS * 7)
+        tile = tiles + job // KV_HEADS * 7
+        table, first, last = _blocks_of(plan, tile)
+        position = gl.load(tile + 2)
         for page in range(first, last + 1):
-            at = gl.load(table + page * step) * block_rows + job % KV_HEADS * BLOCK
+            at = gl.load(table + page * step), job % KV_HEADS
+            row = -_shift(position - page * BLOCK)
             stage = turn % STAGES
             mbarrier.wait(free.index(stage), turn // STAGES & 1 ^ 1)
             mbarrier.expect(full.index(stage), 2 * keys.block_type.nbytes)
-            tma_load(keys, [at, 0], full.index(stage), ks.index(stage))
-            tma_load(values, [at, 0], full.index(stage), vs.index(stage))
+            load_tile(keys, at, row, 0, full.index(stage), ks.index(stage))
+            load_tile(values, at, row, 0, full.index(stage), vs.index(stage))
             turn += 1
 
 
@@ -84,54 +93,54 @@ def _halves(start: gl.tensor, real: gl.tensor) -> "tuple[gl.tensor, gl.tensor]":
 
 
 @gluon.jit
-def _rotated(halves: "Bundle", gains: "Bundle", eps: gl.tensor, turns: "Bundle") -> gl.tensor:
-    """Whole heads in fp32. What is empty or None is left out."""
+def _normed(halves: "Bundle", gains: "Bundle", eps: gl.tensor) -> "Bundle":
     a, b = halves
-    if eps is not None:
-        squares = gl.convert_layout(mean(a * a + b * b, 2 * a.shape[1], False), a.type.layout)
-        scale = inverse_root(squares + eps, False)
-        a, b = a * scale, b * scale
-    if len(gains):
-        a, b = a * gains[0], b * gains[1]
-    if len(turns):
-        a, b = a * turns[0] - b * turns[1], b * turns[0] + a * turns[1]
+    squares = gl.convert_layout(mean(a * a + b * b, 2 * a.shape[1], False), a.type.layout)
+    scale = inverse_root(squares + eps, False)
+    return a * scale * gains[0], b * scale * gains[1]
+
+
+@gluon.jit
+def _rotated(halves: "Bundle", cos: gl.tensor, sin: gl.tensor) -> "Bundle":
+    a, b = halves
+    return a * cos - b * sin, b * cos + a * sin
+
+
+@gluon.jit
+def _joined(halves: "Bundle") -> gl.tensor:
+    a, b = halves
     return gl.join(a, b).permute(0, 2, 1).reshape(a.shape[0], 2 * a.shape[1])
 
 
 @gluon.jit
 def _newest(
-    row: gl.tensor,
-    head: gl.tensor,
-    position: gl.tensor,
-    angles: gl.tensor,
-    query_gain: gl.tensor,
-    key_gain: gl.tensor,
-    eps: gl.tensor,
-    SHAPE: gl.constexpr,
+    row: gl.tensor, head: gl.tensor, position: gl.tensor, rope: "Bundle", SHAPE: gl.constexpr
 ) -> "tuple[gl.tensor, ...]":
     """A row's queries, key and value for one key-value head. It waits for the kernel before."""
+    rotates, angles, is_normed, query_gain, key_gain, eps = rope
     WIDTH: gl.constexpr = SHAPE.width
+    KIND: gl.constexpr = row.dtype.element_ty
     LAYOUT: gl.constexpr = gl.BlockedLayout([1, WIDTH // 32], [2, 16], [4, 1], [1, 0])
     columns = gl.arange(0, WIDTH // 2, gl.SliceLayout(0, LAYOUT))[None, :]
     heads = gl.arange(0, SHAPE.columns, gl.SliceLayout(1, LAYOUT))[:, None]
-    real = columns >= 0
-    turns = (
-        () if angles is None else _halves(angles + position.to(gl.int64) * WIDTH + columns, real)
-    )
-    query_gains = () if eps is None else _halves(query_gain + columns, real)
-    key_gains = () if eps is None else _halves(key_gain + columns, real)
+    turns = _halves(angles + position.to(gl.int64) * WIDTH + columns, rotates)
+    query_gains = _halves(query_gain + columns, is_normed)
+    key_gains = _halves(key_gain + columns, is_normed)
     wait()
     queries = _halves(row + (head * SHAPE.group + heads) * WIDTH + columns, heads < SHAPE.group)
-    key = _halves(row + (SHAPE.kv * SHAPE.group + head) * WIDTH + columns, real)
-    value = _halves(row + (SHAPE.kv * (SHAPE.group + 1) + head) * WIDTH + columns, real)
-    key, value = storable(
-        _rotated(key, key_gains, eps, turns),
-        _rotated(value, (), eps if SHAPE.norms_values else None, ()),
-    )
-    KIND: gl.constexpr = row.dtype.element_ty
-    queries = _rotated(queries, query_gains, eps, turns).to(KIND).permute(1, 0)
+    key = _halves(row + (SHAPE.kv * SHAPE.group + head) * WIDTH + columns, True)
+    value = _halves(row + (SHAPE.kv * (SHAPE.group + 1) + head) * WIDTH + columns, True)
+    if is_normed:
+        queries = _normed(queries, query_gains, eps)
+        key = _normed(key, key_gains, eps)
+    if SHAPE.norms_values:
+        value = _normed(value, (1.0, 1.0), eps)
+    if rotates:
+        queries = _rotated(queries, *turns)
+        key = _rotated(key, *turns)
+    key, value = storable(_joined(key), _joined(value))
     return (
-        gl.convert_layout(queries, RIGHT),
+        gl.convert_layout(_joined(queries).to(KIND).permute(1, 0), RIGHT),
         gl.convert_layout(key.to(KIND).reshape(WIDTH), gl.SliceLayout(0, LEFT)),
         gl.convert_layout(value.to(KIND).reshape(WIDTH), gl.SliceLayout(1, LEFT)),
     )
@@ -200,6 +209,8 @@ def _segment(
         mbarrier.arrive(free.index(turn % STAGES))
         behind -= BLOCK
         turn += 1
+    window = gl.minimum(window, behind + 1)
+    behind += _shift(behind)
     scores = gl.where(gl.arange(0, BLOCK, gl.SliceLayout(1, SUMS))[:, None] == behind, own, scores)
     seen = _seen(scores, behind, window, scale, CAP)
     values = vs.index(turn % STAGES).permute((1, 0)).load(LEFT)
@@ -296,17 +307,14 @@ def _attend(
     ring: "Bundle",
     rows: "Bundle",
     cache: "Bundle",
-    angles: gl.tensor,
-    query_gain: gl.tensor,
-    key_gain: gl.tensor,
-    eps: gl.tensor,
+    rope: "Bundle",
     sinks: gl.tensor,
     scale: gl.tensor,
     SHAPE: gl.constexpr,
 ) -> None:
     tiles, jobs, _, step, window = plan
     qkv, stride, out, parts, arrivals = rows
-    keys, values, block_rows = cache
+    keys, values, block_stride = cache
     WIDTH: gl.constexpr = SHAPE.width
     QUERY_HEADS: gl.constexpr = SHAPE.kv * SHAPE.group
     turn = 0
@@ -322,9 +330,9 @@ def _attend(
         if first <= last:
             block = gl.load(table + last * step)
             source = qkv + row * stride
-            newest = _newest(source, head, position, angles, query_gain, key_gain, eps, SHAPE)
+            newest = _newest(source, head, position, rope, SHAPE)
             if last == position // BLOCK:
-                at = (block.to(gl.int64) * block_rows + head * BLOCK + position % BLOCK) * WIDTH
+                at = block.to(gl.int64) * block_stride + (head * BLOCK + position % BLOCK) * WIDTH
                 gl.store(keys + at + gl.arange(0, WIDTH, newest[1].type.layout), newest[1])
                 gl.store(values + at + gl.arange(0, WIDTH, newest[2].type.layout), newest[2])
             walk = position - first * BLOCK, last + 1 - first, window
@@ -344,11 +352,13 @@ def _attend(
         wait()
 
 
-@gluon.jit(do_not_specialize=["block_rows", "column", "step", "window"])
+@gluon.jit(do_not_specialize=["column", "step", "window", "rotates", "is_normed"])
 def _attend_lone(
     qkv: gl.tensor,
     stride: gl.tensor,
+    rotates: gl.tensor,
     angles: gl.tensor,
+    is_normed: gl.tensor,
     query_gain: gl.tensor,
     key_gain: gl.tensor,
     eps: gl.tensor,
@@ -356,7 +366,7 @@ def _attend_lone(
     value_pages: gl.tensor,
     keys: gl.tensor,
     values: gl.tensor,
-    block_rows: gl.tensor,
+    block_stride: gl.tensor,
     blocks: gl.tensor,
     column: gl.tensor,
     step: gl.tensor,
@@ -376,15 +386,13 @@ def _attend_lone(
     full, free = barriers(STAGES, 1)
     ring = ring_for(key_pages, STAGES), ring_for(value_pages, STAGES), full, free
     rows = qkv, stride, out, parts, arrivals
-    cache = keys, values, block_rows
+    cache = keys, values, block_stride
+    rope = rotates != 0, angles, is_normed != 0, query_gain, key_gain, eps
     KV_HEADS: gl.constexpr = SHAPE.kv
     gl.warp_specialize(
         [
-            (
-                _attend,
-                (plan, ring, rows, cache, angles, query_gain, key_gain, eps, sinks, scale, SHAPE),
-            ),
-            (_load, (plan, ring, key_pages, value_pages, block_rows, KV_HEADS)),
+            (_attend, (plan, ring, rows, cache, rope, sinks, scale, SHAPE)),
+            (_load, (plan, ring, key_pages, value_pages, KV_HEADS)),
         ],
         [1],
         [24],
@@ -404,40 +412,39 @@ class _Shape:
     norms_values: bool
 
 
-def suits(heads: Heads) -> bool:
-    return is_hopper() and heads.width in (64, 128, 256) and heads.group <= 16
+@dataclass(frozen=True)
+class Tile:
+    rows: int  # the most in a step
+    together: int  # programs that share a processor, and hide one another's waits
+
+    def __call__(self, job: Job, angles: Tensor | None, norms: HeadNorms | None) -> Tensor:
+        """Flags say what there is, so that the kernel which was checked serves every layer."""
+        qkv, cache, blocks, tiles, spec = job
+        heads = cache.heads
+        padded = int(triton.next_power_of_2(heads.group))
+        sizes = heads.kv, heads.group, padded, max(8, padded), heads.width
+        shape = _Shape(*sizes, heads.cap, bool(norms and norms.values))
+        out = new_rows(qkv, len(qkv), heads.query * heads.width)
+        room = min(len(tiles.split), MAX_PARTS), heads.query, heads.width + 16
+        parts = qkv.new_empty(room, dtype=torch.float32)
+        stages = stages_for(2 * BLOCK.value * heads.width * qkv.itemsize, self.together)
+        programs = max(self.together * processors(), SPREAD * len(qkv) * heads.kv)
+        _attend_lone[(min(programs, len(tiles.split) * heads.kv),)](
+            *(qkv, qkv.stride(0), int(angles is not None), parts if angles is None else angles),
+            *((1, norms.query, norms.key, norms.eps) if norms else (0, qkv, qkv, 0.0)),
+            *(*pages_of(cache), cache.keys, cache.values, cache.keys.stride(0)),
+            *(blocks, cache.column, blocks.shape[1], tiles.split, tiles.used, tiles.arrivals),
+            *(parts, out, spec.sinks, spec.scale, spec.window, shape, min(stages, PAGES.value)),
+            **options(num_warps=4, maxnreg=min(128, 256 // self.together // 8 * 8)),
+        )
+        return out
 
 
-STAGES = 0
-PER = 1
+SPREAD = 2
 
 
-def attend_lone(job: Job, angles: Tensor | None, norms: HeadNorms | None) -> Tensor:
-    qkv, cache, blocks, tiles, spec = job
-    heads = cache.heads
-    padded = int(triton.next_power_of_2(heads.group))
-    shape = _Shape(
-        heads.kv,
-        heads.group,
-        padded,
-        max(8, padded),
-        heads.width,
-        heads.cap,
-        bool(norms and norms.values),
-    )
-    out = new_rows(qkv, len(qkv), heads.query * heads.width)
-    room = min(len(tiles.split), MAX_PARTS), heads.query, heads.width + 16
-    keys, values, block_rows = pages_of(cache)
-    stages = STAGES or min(
-        PAGES.value, _RING_BYTES // (2 * BLOCK.value * heads.width * qkv.itemsize)
-    )
-    _attend_lone[(min(PER * processors(), len(tiles.split) * heads.kv),)](
-        *(qkv, qkv.stride(0), angles),
-        *((norms.query, norms.key, norms.eps) if norms else (None, None, None)),
-        *(keys, values, cache.keys, cache.values, block_rows, blocks, cache.column),
-        *(blocks.shape[1], tiles.split, tiles.used, tiles.arrivals),
-        *(qkv.new_empty(room, dtype=torch.float32), out, spec.sinks, spec.scale, spec.window),
-        *(shape, stages),
-        **options(num_warps=4, maxnreg=80 if STAGES == 2 else 128),
-    )
-    return out
+def tiles(heads: Heads) -> tuple[Tile, ...]:
+    """As measured on an H100. Two programs with heads of 256 do not fit one processor."""
+    if not is_hopper() or heads.width not in (64, 128, 256) or heads.group > 16:
+        return ()
+    return (Tile(16, 1),) if heads.width == 256 else (Tile(8, 1), Tile(32, 2), Tile(256, 3))

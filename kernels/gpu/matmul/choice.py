@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ...tensors import Matrix
 from ..epilogue import with_epilogue
-from ..launch import is_hopper, new_rows, shared_bytes
+from ..launch import new_rows, shared_bytes
 from .kernel import Tile
 
 Product = Callable[[Tensor, Matrix], Tensor]
@@ -52,7 +52,7 @@ _TILES = (
 # On many rows, cuBLASLt is beaten only by saving the epilogue's pass.
 _WIDE = Tile(128, 256, 64, warps=8, stages=4)
 # Up to so many rows, loading weights during the kernels before is worth more than a timing shows.
-_CHAINED = 64
+_CHAINED = 128
 
 
 def reference(dtype: torch.dtype) -> Tile:
@@ -70,27 +70,21 @@ def candidates(like: Matrix, dtype: torch.dtype, rows: int) -> list[Product]:
 
             return [*kernel_fp32.tiles(like, rows)]
         return []
-    tiles = [tile for tile in _TILES if _is_near(tile.rows, rows)]
-    if rows > _WIDE.rows and not like.is_plain:
-        tiles.append(_WIDE)
     streamed = _streamed(like, rows)
-    if streamed:  # they are the swapped tiles, done better
-        tiles = [tile for tile in tiles if not tile.swap]
     if streamed and rows <= _CHAINED:
         return streamed
+    near = [tile for tile in _TILES if rows / 4 <= tile.rows < 2 * max(rows, 16)]
+    tiles = [tile for tile in near if not streamed or min(tile.rows, tile.columns) >= 128]
+    if rows > _WIDE.rows and not like.is_plain:
+        tiles.append(_WIDE)
     fitted = filter(None, (tile.fitted(shared_bytes()) for tile in tiles))
     return [*streamed, *fitted, cublaslt_product]
 
 
 def _streamed(like: Matrix, rows: int) -> list[Product]:
-    """They read the weights early, so they cannot take a matrix that is unpacked for them."""
-    if is_hopper() and like.quantised is None:
-        with suppress(ImportError, AttributeError):
-            from . import kernel_hopper
+    """They are the narrower of our tiles, done better."""
+    with suppress(ImportError, AttributeError):
+        from . import kernel_hopper
 
-            return [tile for tile in kernel_hopper.TILES if _is_near(tile.rows, rows)]
+        return [*kernel_hopper.tiles(like, rows)]
     return []
-
-
-def _is_near(tile_rows: int, rows: int) -> bool:
-    return rows / 4 <= tile_rows < max(2 * rows, 17)

@@ -4,7 +4,6 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -103,7 +102,7 @@ def candidates(like: Matrix, x: Tensor, chosen: int, rows: int) -> list[Product]
     with suppress(ImportError, AttributeError):  # Gluon is experimental, and its names move
         from . import tiles_hopper
 
-        products += _near(tiles_hopper.tiles(like), rows)
+        products += tiles_hopper.tiles(like, rows)
     products = products or [*filter(None, (tile.fitted(x, like) for tile in near))]
     if like.experts is None and rows >= _LIBRARY_FROM and rows * like.outputs >= _TELLING:
         if not _has_fp8_inputs(like):
@@ -113,8 +112,8 @@ def candidates(like: Matrix, x: Tensor, chosen: int, rows: int) -> list[Product]
     return products
 
 
-def _near(tiles: Sequence[Any], rows: int) -> list[Any]:
-    tallest = max((tile.rows for tile in tiles), default=0)
+def _near(tiles: Sequence[Tile], rows: int) -> list[Tile]:
+    tallest = max(tile.rows for tile in tiles)
     return [tile for tile in tiles if min(rows / 4, tallest / 2) <= tile.rows <= max(2 * rows, 16)]
 
 

@@ -1,8 +1,8 @@
 """A faster kernel for one quantised matrix on Hopper, in Gluon, with the arithmetic of `tiles.py`.
 
-One warp loads a ring, a few stretches to a stage. Each warp group takes 64 outputs, with the weights as the left
-factor, so that unpacked values go from its registers straight to the tensor cores. The start-up
-check holds it to the reference's bits.
+One warp loads a ring, a few stretches to a stage. Each warp group takes 64 outputs, with the
+weights as the left factor, so that unpacked values go from its registers straight to the tensor
+cores. The start-up check holds it to the reference's bits.
 """
 
 from typing import Any
@@ -14,7 +14,7 @@ from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 
 from ..arithmetic import fma
 from ..formulas import divide
-from ..hopper import OUTPUTS, barriers, ring_for, store_transposed, tma_load
+from ..hopper import OUTPUTS, barriers, load_tile, ring_for, store_transposed, tma_load
 from ..launch import admit_next, wait
 from ..matmul.kernel import place_of
 from .weights import STRETCH, dequantised, floats
@@ -23,6 +23,12 @@ VECTOR = gl.constexpr(128)  # scales in one copy, whose target must be aligned t
 
 # Each is (descriptor, its ring of stages), or empty if the product has no such thing.
 Feed = tuple[Any, ...]
+
+
+@gluon.jit
+def _vectors(source: gl.tensor, COUNT: gl.constexpr) -> gl.shared_memory_descriptor:
+    SHAPE: gl.constexpr = [COUNT, source.block_type.shape[0]]
+    return gl.allocate_shared_memory(source.dtype, SHAPE, source.layout)
 
 
 @gluon.jit
@@ -44,7 +50,7 @@ def _load_weights(
         DEPTH // STRETCH * x_scales[0].block_type.nbytes if len(x_scales) else 0
     )
     mbarrier.expect(done, xs[0].block_type.nbytes + ws[0].block_type.nbytes + SCALES + X_SCALES)
-    tma_load(ws[0], [column, index * ws[1].shape[2]], done, ws[1].index(stage))
+    load_tile(ws[0], (), column, index, done, ws[1].index(stage))
     for run in gl.static_range(RUNS):
         at = column
         if FORM.group:
@@ -74,7 +80,7 @@ def _load(
         if index >= STAGES:
             mbarrier.wait(free.index(stage), index // STAGES & 1 ^ 1)
             _load_weights(feeds, full, index, column, scale_stride, FORM)
-        tma_load(xs[0], [row, index * SPAN * STRETCH], full.index(stage), xs[1].index(stage))
+        load_tile(xs[0], (), row, index, full.index(stage), xs[1].index(stage))
         for step in gl.static_range(SPAN if len(x_scales) else 0):
             at = (index * SPAN + step) * x_scale_stride + row
             tma_load(x_scales[0], [at], full.index(stage), x_scales[1].index(stage * SPAN + step))
@@ -281,16 +287,16 @@ def packed_product(
     REGISTERS: gl.constexpr,
 ) -> None:
     admit_next()
-    COLUMNS: gl.constexpr = w.block_type.shape[0]
-    DEPTH: gl.constexpr = x.block_type.shape[1]
+    COLUMNS: gl.constexpr = w.block_type.shape[1]
+    DEPTH: gl.constexpr = x.block_type.shape[0] * x.block_type.shape[2]
     VECTORS: gl.constexpr = STAGES * DEPTH // FORM.run
-    row, column = place_of(gl.program_id(0), m, n, x.block_type.shape[0], COLUMNS)
+    row, column = place_of(gl.program_id(0), m, n, x.block_type.shape[1], COLUMNS)
     feeds = (
         (x, ring_for(x, STAGES)),
         (w, ring_for(w, STAGES)),
-        () if x_scales is None else (x_scales, ring_for(x_scales, STAGES * DEPTH // STRETCH)),
-        (scales, ring_for(scales, VECTORS)),
-        () if zeros is None else (zeros, ring_for(zeros, VECTORS)),
+        () if x_scales is None else (x_scales, _vectors(x_scales, STAGES * DEPTH // STRETCH)),
+        (scales, _vectors(scales, VECTORS)),
+        () if zeros is None else (zeros, _vectors(zeros, VECTORS)),
     )
     full, free = barriers(STAGES, COLUMNS // OUTPUTS)
     shared = feeds, full, free, row, column, count

@@ -10,7 +10,7 @@ from torch import Tensor
 from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
 from ...tensors import Matrix
-from ..hopper import OUTPUTS, registers_for, stages_for, tiles_of
+from ..hopper import OUTPUTS, registers_for, stages_for, suits_chunks, tiles_of, worth_timing
 from ..launch import is_hopper, new_rows, options
 from ..matmul.kernel import readable_rows
 from .inputs import quantised_inputs
@@ -22,7 +22,8 @@ def _suits(weight: Matrix) -> bool:
     coded = weight.quantised
     if not is_hopper() or coded is None or weight.experts is not None:
         return False
-    return bool(arguments(weight)[-1].run > 1) and weight.outputs % OUTPUTS.value == 0
+    is_whole = suits_chunks(weight.inputs, weight.data.itemsize)  # which is that of the inputs
+    return is_whole and bool(arguments(weight)[-1].run > 1)
 
 
 def _vectors(tensor: Tensor | None, length: int, kind: torch.dtype | None = None) -> Any:
@@ -57,10 +58,10 @@ class Tile:
         stage = self.rows * depth * x.itemsize + self.columns * words * data.itemsize
         stage += depth // form.run * VECTOR.value * (form.scale_bytes + (zeros is not None))
         stage += 0 if x_scales is None else self.span * vector * x_scales.itemsize
-        stages = max(2, stages_for(stage, self.together))
+        stages = stages_for(stage, self.together)
         packed_product[(triton.cdiv(m, self.rows) * (n // self.columns),)](
-            tiles_of(x, [readable_rows(x), k], [self.rows, depth]),
-            tiles_of(data, list(data.shape), [self.columns, words]),
+            tiles_of(x, readable_rows(x), self.rows, depth),
+            tiles_of(data, len(data), self.columns, words),
             _vectors(x_scales, vector, torch.float32),
             *(_vectors(scales, VECTOR.value), _vectors(zeros, VECTOR.value), factors, weight.bias),
             *(out, m, n, triton.cdiv(k, depth), out.stride(0), scale_stride),
@@ -71,10 +72,36 @@ class Tile:
         return out
 
 
-_PACKED = (Tile(8, 64, 4), Tile(32, 64, 2), Tile(128, 64, 1), Tile(128, 128, 1), Tile(256, 128, 1))
-_FP8 = (Tile(8, 64, 4), Tile(32, 64, 2), Tile(64, 128, 1, 2), Tile(128, 64, 1), Tile(128, 128, 1))
+_PACKED = (
+    Tile(8, 64, span=4),
+    Tile(8, 64, span=2, together=4),
+    Tile(16, 64, span=4),
+    Tile(16, 64, span=4, together=2),
+    Tile(32, 64, span=4),
+    Tile(32, 64, span=2, together=2),
+    Tile(64, 64, span=2),
+    Tile(64, 64, span=1, together=2),
+    Tile(64, 128, span=2),
+    Tile(128, 64, span=1),
+    Tile(128, 128, span=1),
+    Tile(256, 128, span=1),
+)
+_FP8 = (
+    Tile(8, 64, span=4),
+    Tile(16, 64, span=4),
+    Tile(32, 64, span=2),
+    Tile(32, 64, span=2, together=2),
+    Tile(64, 64, span=2),
+    Tile(64, 128, span=1, together=2),
+    Tile(128, 64, span=1),
+    Tile(128, 64, span=1, together=2),
+    Tile(128, 128, span=1),
+)
 
 
-def tiles(like: Matrix) -> list[Tile]:
+def tiles(like: Matrix, rows: int) -> list[Tile]:
     offered = () if not _suits(like) else _FP8 if like.data.is_floating_point() else _PACKED
-    return [tile for tile in offered if like.outputs % tile.columns == 0]
+    whole = [tile for tile in offered if like.outputs % tile.columns == 0]
+    tallest = max((tile.rows for tile in whole), default=0)
+    many = [tile for tile in whole if 2 * tile.rows >= tallest]
+    return many if rows > 2 * tallest else worth_timing(whole, rows, like.outputs)
