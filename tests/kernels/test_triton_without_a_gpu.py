@@ -35,9 +35,8 @@ def test_every_kernel_compiles(architecture, version):
     compiled = set(compiled_for(architecture, version))
     assert {"_product", "_attend", "_merge_parts", "_scan", "cut", "_epilogue"} <= compiled
     assert {"_general_product", "_route", "_combine", "_quantise", "walk"} <= compiled
-    assert ({"_attend_whole", "packed_product", "streamed_product"} <= compiled) == (
-        architecture == "90"
-    )
+    hoppers = {"_attend_whole", "_attend_lone", "packed_product", "streamed_product"}
+    assert (hoppers <= compiled) == (architecture == "90")
 
 
 @pytest.mark.parametrize("architecture", ["86", "89", "100", "120"])

@@ -17,6 +17,7 @@ from triton.runtime.jit import JITFunction
 
 from isotoken.kernels.gpu import adapters, check
 from isotoken.kernels.gpu.attention import choice as attention
+from isotoken.kernels.gpu.attention.job import Job
 from isotoken.kernels.gpu.launch import options
 from isotoken.kernels.gpu.matmul import choice as matmul
 from isotoken.kernels.gpu.matmul_general import choice
@@ -82,37 +83,41 @@ def launch_what_every_gpu_needs():
 
 def launch_layers(mode, heads, epilogue, centred):
     ops = ops_for("triton", torch.bfloat16, mode)
-    x = ops.new_rows(16, 112)
+    x = ops.new_rows(16, 192)
     gain = torch.ones(250, dtype=torch.bfloat16)
     bias = gain if centred else None
-    weight = ops.pack(torch.zeros(250, 112, dtype=gain.dtype), bias, epilogue)
+    weight = ops.pack(torch.zeros(250, 192, dtype=gain.dtype), bias, epilogue)
     for rows in 1 if mode == "portable" else 16, 256:
         matmul.candidates(weight, ops.dtype, rows)[0](x, weight)
     ops.linear(x, weight)
     ops.norm(x, x if centred else None, Norm(gain, 1e-5, bias, centred))
     ops.activated(x, epilogue.activation or "gelu")
-    qkv = ops.new_rows(16, 10 * heads.width)
+    qkv = ops.new_rows(32, 10 * heads.width)
     fastest = ops._attentions[heads] = attention.candidates(heads, ops.dtype)[0]
     sequence = OneSequence(ops, [KvSpec(heads)], [1])
     [cache] = sequence.caches
-    batch = sequence.batch([(0, 16)])
+    batch = sequence.batch([(0, 32)])
     norms = HeadNorms(gain, gain, 1e-6, values=centred)
     ops.rope_and_cache(qkv, None if centred else torch.zeros(64, heads.width), norms, cache, batch)
-    fastest(qkv, cache, batch, AttentionSpec(0.1, sinks=torch.zeros(6) if centred else None))
+    spec = AttentionSpec(0.1, sinks=torch.zeros(6) if centred else None)
+    fastest(qkv, cache, batch, spec)
+    for tile in fastest.lone[:1]:
+        job = Job(qkv, cache, batch.blocks, batch.tiles[heads], spec)
+        tile(job._replace(tiles=job.tiles._replace(arrivals=batch.tokens)), None, norms)
     return ops, weight, batch
 
 
 def launch_general(mode, forms):
     """Experts and quantised weights: the reference, and the first of the faster kernels."""
     ops = ops_for("triton", torch.bfloat16, mode=mode)
-    x = ops.new_rows(16, 300)
+    x = ops.new_rows(16, 384)
     routing = ops.route(ops.new_rows(16, 6), Router(2, "sigmoid", groups=3, kept_groups=2), None)
     gate = Epilogue("silu", gated=True, limit=7.0)
     for form in forms:
-        stack = ops.pack(quantised(form, torch.bfloat16, 64, 6), torch.zeros(384), gate, 6)
+        stack = ops.pack(quantised(form, torch.bfloat16, 64, 6, 384), torch.zeros(384), gate, 6)
         ops.combine(ops.linear_by_expert(x, stack, routing), routing)
         if mode != "portable":
-            weight = ops.pack(quantised(form, torch.bfloat16, 64))
+            weight = ops.pack(quantised(form, torch.bfloat16, 64, inputs=384))
             choice.candidates(weight, x, 1, 16)[0](x, weight)
 
 

@@ -21,6 +21,7 @@ def quantised(form, dtype, outputs=70, experts=1, inputs=300):
     draw = torch.Generator().manual_seed(outputs)
     input_scales = form if form in FP8_INPUTS else None
     codes, group, kind, has = FORMS.get(form) or ("e4m3", FP8_INPUTS[form], torch.float32, ())
+    group = max(group, inputs) if group > 128 else group  # a scale for each output
     scheme = Scheme(codes, group, dtype, "divided" in has, input_scales)
     shape = outputs * experts, -(-inputs // group)
 

@@ -244,7 +244,7 @@ def _empty(COLUMNS: gl.constexpr, WIDTH: gl.constexpr, LAYOUT: gl.constexpr) -> 
 
 
 @gluon.jit
-def _merged(parts: gl.tensor, count: gl.tensor, SHAPE: gl.constexpr) -> "State":
+def _merged(parts: gl.tensor, count: gl.tensor, SHAPE: gl.constexpr) -> Any:
     """Stored parts, without the idle columns, so that many can be on their way at once."""
     WIDTH: gl.constexpr = SHAPE.width
     COLUMNS: gl.constexpr = SHAPE.heads

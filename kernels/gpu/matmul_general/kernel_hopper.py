@@ -227,7 +227,7 @@ def _sum_fp8(
         stage = index % STAGES
         mbarrier.wait(full.index(stage), index // STAGES & 1)
         own = ws[1].index(stage).slice(HALF * OUTPUTS, OUTPUTS)
-        parts = ()
+        parts = ()  # type: tuple[Any, ...]  # Gluon reads an annotation as a type of its own
         for step in gl.static_range(SPAN):
             factors = own.slice(step * STRETCH, STRETCH, 1), _inputs(xs, stage, step)
             parts += (hopper.warpgroup_mma(*factors, zero, use_acc=False, is_async=True),)
