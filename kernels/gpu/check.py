@@ -214,7 +214,7 @@ def _attempt(run: Callable[[], Tensor]) -> Tensor | None:
         raise
     except (TritonError, RuntimeError) as error:  # a failed pass of the compiler is the latter
         reason = str(error).strip().rpartition("\n")[2]
-        _log.warning("This Triton cannot compile one of the faster kernels: %s", reason)
+        _log.warning("One of the faster kernels does not compile or run here: %s", reason)
         return None
 
 

@@ -1,7 +1,7 @@
 """What Hopper's Gluon kernels share: rings that the copy engine fills, and a product's end.
 
-A warp takes about 50 ns to start a copy, whatever its size, and a copy's rows are at most 128 bytes
-wide. So tensors are described as *chunks* of such columns, and one copy brings a whole tile.
+A copy's rows are at most 128 bytes wide. So a tensor is described as *chunks* of such columns, and
+one copy brings a whole tile.
 
 Importing this fails on a Triton whose Gluon has other names. Its callers then do without it.
 """
@@ -20,7 +20,7 @@ from .epilogue import finished
 from .launch import processors, shared_bytes
 
 OUTPUTS = gl.constexpr(64)  # of a product, for each warp group
-CHUNK_BYTES = 128
+_CHUNK_BYTES = 128
 _SPARE = 5 * 1024  # bytes of shared memory: for barriers, an epilogue and the driver
 
 
@@ -51,21 +51,21 @@ def tiles_of(tensor: Tensor, rows: int, height: int, depth: int) -> TensorDescri
     """Tiles of the last two axes, of which the first is taken to have that many rows."""
     *outer, _, width = tensor.shape
     *strides, stride, _ = tensor.stride()
-    chunk = math.gcd(width, depth, CHUNK_BYTES // tensor.itemsize)
+    chunk = math.gcd(width, depth, _CHUNK_BYTES // tensor.itemsize)
     block = [1] * len(outer) + [depth // chunk, height, chunk]
     layout = gl.NVMMASharedLayout(chunk * tensor.itemsize, 8 * tensor.itemsize, rank=len(block))
     shape = [*outer, width // chunk, rows, chunk]
     return TensorDescriptor(tensor, shape, [*strides, chunk, stride, 1], block, layout)
 
 
-def stages_for(stage: int, together: int) -> int:
+def stages_for(stage: int, together: int, taken: int = 0) -> int:
     """Of that many bytes, in a ring, if `together` programs share a processor."""
-    return max(2, (shared_bytes() // together - _SPARE) // stage)
+    return max(2, (shared_bytes() // together - _SPARE - taken) // stage)
 
 
 def suits_chunks(inputs: int, itemsize: int) -> bool:
     """A last chunk that is not whole would bring what lies behind a row, in place of zeros."""
-    return inputs * itemsize % CHUNK_BYTES == 0
+    return inputs * itemsize % _CHUNK_BYTES == 0
 
 
 def worth_timing(tiles: Sequence[Tile], rows: int, outputs: int) -> list[Tile]:

@@ -26,7 +26,7 @@ Use = tuple[Sequence[Matrix], Sequence[int]]  # weights of one kind, and the row
 
 _COMPILERS = 8
 _ROTATION = 6  # the most layers to go through, so that a weight is not found in the L2 cache
-_FLUSHING = 2**27  # bytes of weights that are enough for that
+_FLUSHING = 100 * 2**20  # bytes of weights that are enough for that
 _COMPUTE_BOUND = 1024  # rows beyond which the cache makes no difference
 
 

@@ -14,7 +14,7 @@ from isotoken.kernels.gpu.matmul import kernel_hopper
 from isotoken.kernels.gpu.matmul_general import tiles_hopper
 
 GATED = Epilogue("silu", gated=True)
-SOME = tiles_hopper._PACKED[0], tiles_hopper._PACKED[7]
+SOME = tiles_hopper.Tile(8, 64, span=4, relay=True), tiles_hopper.Tile(64, 64, span=1, together=2)
 CASES = [
     *(("plain", tile) for tile in kernel_hopper._TILES),
     *(("int4", tile) for tile in tiles_hopper._PACKED),
@@ -55,5 +55,6 @@ def test_programs_share_a_processor_only_if_there_are_too_many(
     rows, outputs, expected, monkeypatch
 ):
     monkeypatch.setattr(hopper, "processors", lambda: 132)
-    tiles = hopper.worth_timing(tiles_hopper._PACKED, rows, outputs)
+    offered = [tile for tile in tiles_hopper._PACKED if not tile.relay]
+    tiles = hopper.worth_timing(offered, rows, outputs)
     assert [(tile.rows, tile.together) for tile in tiles] == expected

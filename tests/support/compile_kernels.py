@@ -118,7 +118,8 @@ def launch_general(mode, forms):
         ops.combine(ops.linear_by_expert(x, stack, routing), routing)
         if mode != "portable":
             weight = ops.pack(quantised(form, torch.bfloat16, 64, inputs=384))
-            choice.candidates(weight, x, 1, 16)[0](x, weight)
+            for tile in choice.candidates(weight, x, 1, 16)[:2]:
+                tile(x, weight)
 
 
 def launch_adapters():

@@ -101,7 +101,8 @@ def candidates(heads: Heads, dtype: torch.dtype) -> list[Attention]:
         if 128 < heads.width <= 256:
             choices.insert(0, Attention(heads, tall, narrow))
         with suppress(ImportError, AttributeError):  # Gluon is experimental, and its names move
-            from . import kernel_hopper, kernel_lone
+            from . import kernel_hopper
+            from .lone import kernel as kernel_lone
 
             if kernel_hopper.suits(heads):
                 choices.insert(0, Attention(heads, kernel_hopper.Tile(), deep))

@@ -14,7 +14,8 @@ from ..hopper import OUTPUTS, registers_for, stages_for, suits_chunks, tiles_of,
 from ..launch import is_hopper, new_rows, options
 from ..matmul.kernel import readable_rows
 from .inputs import quantised_inputs
-from .kernel_hopper import VECTOR, packed_product
+from .kernel_hopper import LEGS, packed_product
+from .ring_hopper import VECTOR
 from .weights import STRETCH, arguments
 
 
@@ -40,6 +41,7 @@ class Tile:
     columns: int  # 64 or 128
     span: int  # stretches in a stage
     together: int = 1  # programs that share a processor
+    relay: bool = False  # two warp groups unpack for the same 64 outputs
 
     def __call__(self, x: Tensor, weight: Matrix) -> Tensor:
         m, k = x.shape
@@ -52,13 +54,13 @@ class Tile:
             x, x_scales = quantised_inputs(x, weight)
         depth = self.span * STRETCH.value
         words = depth // (1 if data.is_floating_point() else form.per_word)
-        groups = self.columns // OUTPUTS.value
+        groups = LEGS.value if self.relay else self.columns // OUTPUTS.value
         each = min(512 // (groups + 1) // self.together // 8 * 8, 136 if groups == 1 else 168)
         vector = max(self.rows, 32)
         stage = self.rows * depth * x.itemsize + self.columns * words * data.itemsize
         stage += depth // form.run * VECTOR.value * (form.scale_bytes + (zeros is not None))
         stage += 0 if x_scales is None else self.span * vector * x_scales.itemsize
-        stages = stages_for(stage, self.together)
+        stages = stages_for(stage, self.together, taken=self.relay * 8 * self.rows * self.columns)
         packed_product[(triton.cdiv(m, self.rows) * (n // self.columns),)](
             tiles_of(x, readable_rows(x), self.rows, depth),
             tiles_of(data, len(data), self.columns, words),
@@ -66,7 +68,7 @@ class Tile:
             *(_vectors(scales, VECTOR.value), _vectors(zeros, VECTOR.value), factors, weight.bias),
             *(out, m, n, triton.cdiv(k, depth), out.stride(0), scale_stride),
             0 if x_scales is None else x_scales.stride(0),
-            *(form, weight.epilogue, stages, registers_for(each, groups)),
+            *(form, weight.epilogue, stages, registers_for(each, groups), self.relay),
             **options(num_warps=4, maxnreg=each),
         )
         return out
@@ -75,10 +77,13 @@ class Tile:
 _PACKED = (
     Tile(8, 64, span=4),
     Tile(8, 64, span=2, together=4),
+    Tile(8, 64, span=4, relay=True),
     Tile(16, 64, span=4),
     Tile(16, 64, span=4, together=2),
+    Tile(16, 64, span=4, relay=True),
     Tile(32, 64, span=4),
     Tile(32, 64, span=2, together=2),
+    Tile(32, 64, span=4, relay=True),
     Tile(64, 64, span=2),
     Tile(64, 64, span=1, together=2),
     Tile(64, 128, span=2),
