@@ -147,7 +147,7 @@ def test_at_every_padded_size(start, expected):
     ladder = Ladder(2048)
     steps = record_steps(llm)
     prompt, params = probes()[1]
-    for size in ladder.sizes[4:]:
+    for size in (size for size in ladder.sizes if size > 64):
         spare = size - len(prompt)
         fillers = [
             (random_tokens(size, length), SamplingParams(max_tokens=1))
