@@ -18,6 +18,7 @@ class Ladder:
         while (size := self.sizes[-1]) < most:
             doubling = 1 << (size.bit_length() - 1)
             self.sizes.append(size + max(16, doubling // (4 if size < 1024 else 8)))
+        self.sizes = self.up_to(most)
 
     def pad(self, rows: int) -> int:
         return self.sizes[bisect_left(self.sizes, rows)]

@@ -14,7 +14,18 @@ import torch
 from harness import logits_of, ops_for
 from models import TINY_LENGTH, echoes, random_tokens
 from safetensors.torch import load_file, save_file
-from traffic import among, crowd, generate, plain_probes, probes, promised, record_steps
+from traffic import (
+    alone,
+    among,
+    crowd,
+    generate,
+    overlap_as_on_a_gpu,
+    plain_probes,
+    probes,
+    promised,
+    record_steps,
+    repeating,
+)
 from transformers import AutoModelForCausalLM
 
 from isotoken import LLM, GenerationError, SamplingParams, StartupError
@@ -80,12 +91,15 @@ def test_replies_of_every_kind_are_the_same_under_all_disturbances(tiny_of, kind
         results = [generate(quiet, [probe])[0] for probe in probes()]
         expected = list(map(promised, results))
         assert among(quiet, probes(), crowd(0, 20)) == expected
+        repeats = repeating()[:1]
+        repeated = alone(quiet, repeats)
     with LLM(**options, **CRAMPED, spec_method="ngram", enforce_eager=True, threads=1) as llm:
-        llm.engine.overlap = True
+        overlap_as_on_a_gpu(llm)
         steps = record_steps(llm)
         assert among(llm, probes(), crowd(1, 10, max_tokens=70)) == expected
         _, warm = (generate(llm, probes()[4:5])[0] for _ in range(2))
         assert promised(warm) == expected[4]
+        assert among(llm, repeats, crowd(0, 3)) == repeated
         stats = llm.engine.stats
         assert max(steps) == 47 and warm.usage.cached_tokens == 448
         assert stats.preemptions and 0 < stats.accepted_guesses < stats.guesses

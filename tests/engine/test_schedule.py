@@ -428,3 +428,10 @@ def test_padding_wastes_at_most_a_quarter(most, data):
     ladder = Ladder(most)
     assert rows <= ladder.pad(rows) <= max(rows + 15, rows * 1.25)
     assert ladder.up_to(rows)[-1] == ladder.pad(rows)
+
+
+@pytest.mark.parametrize("tensor_cores", [True, False])
+def test_no_rung_is_above_the_one_that_sizes_the_buffers(tensor_cores):
+    for most in range(1, 300):
+        ladder = Ladder(most, tensor_cores)
+        assert ladder.sizes[-1] == ladder.pad(most)

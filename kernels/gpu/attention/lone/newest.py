@@ -1,6 +1,5 @@
 """A token's heads, normed and rotated as by `../rope.py`, in the layouts of the products."""
 
-
 import triton.experimental.gluon.language as gl
 from triton.experimental import gluon
 
