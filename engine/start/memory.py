@@ -10,6 +10,7 @@ import torch
 
 from ...kernels.ops import BLOCK, Layout, StartupError
 from ..config import EngineConfig
+from ..errors import CacheTooSmall
 from ..schedule.blocks import blocks_for
 from ..schedule.cache import blocks_in, peak_of
 
@@ -26,7 +27,7 @@ def check_requested(config: EngineConfig, max_length: int, has_windows: bool) ->
     """What can be refused before any weight is loaded. With windows, a sequence may need less."""
     tokens = config.kv_cache_tokens
     if tokens is not None and tokens < max_length and not has_windows:
-        raise _too_long(max_length, tokens, tokens, "--kv-cache-tokens")
+        raise CacheTooSmall(max_length, tokens, tokens, "--kv-cache-tokens")
 
 
 def cache_pages(
@@ -52,7 +53,7 @@ def cache_pages(
     if _bytes(layouts, 1, max_length) > spare:
         longest = _longest(lambda length: _bytes(layouts, 1, length) <= spare, max_length)
         safe = _longest(lambda length: _bytes(layouts, 1, length) <= spare * _LASTING, max_length)
-        raise _too_long(max_length, longest, safe, remedy)
+        raise CacheTooSmall(max_length, longest, safe, remedy)
     served = layouts[0]
     fitting = _most(lambda pages: _bytes(layouts, pages, max_length) <= spare, spare)
     if config.kv_cache_tokens is not None:
@@ -69,7 +70,7 @@ def _requested(tokens: int, served: Layout, max_length: int, fitting: int, remed
     blocks = blocks_in(served, blocks_for(tokens))
     if peak_of(served, max_length) > blocks:
         longest = _longest(lambda length: peak_of(served, length) <= blocks, max_length)
-        raise _too_long(max_length, longest, longest, "--kv-cache-tokens")
+        raise CacheTooSmall(max_length, longest, longest, "--kv-cache-tokens")
     if blocks_for(tokens) > fitting:
         raise StartupError(
             f"kv_cache_tokens is {tokens}, but only {fitting * BLOCK} tokens fit: "
@@ -125,11 +126,3 @@ def _spare_on_gpu(utilization: float, largest_steps: Steps) -> int:
     graphs = _GRAPHS * len(largest_steps)
     # The quarter is for the fragments that steps of many sizes leave.
     return min(int(total * utilization) - ours, free) - working * 5 // 4 - graphs
-
-
-def _too_long(max_length: int, fitting: int, advised: int, remedy: str) -> StartupError:
-    shorter = f"pass --max-model-len {advised}, or " if advised else ""
-    return StartupError(
-        f"max_model_len is {max_length}, but the cache holds {fitting} tokens: "
-        f"{shorter}raise {remedy}"
-    )

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 
 from ...engine.engine import Engine
+from ...engine.errors import CacheTooSmall
 from ...engine.llm import LLM
 from ...kernels.ops import TENSOR_CORES
 from ..lines import Line
@@ -43,12 +44,17 @@ def in_passes(
         try:
             llm = LLM(**options)
         except Exception as error:  # a record may name anything, so more than a refusal can come
-            advice = "" if "model" in given else "; if it has moved, pass --model"
             for line, _ in suited:
-                refuse(line, f"cannot load its model: {error}{advice}")
+                refuse(line, f"cannot load its model: {_explained(error, given)}")
         else:
             with llm:
                 run(llm.engine, suited)
+
+
+def _explained(error: Exception, given: Options) -> str:
+    if isinstance(error, CacheTooSmall):  # a shorter context would be another fingerprint
+        return f"{error.problem}: raise {error.limit}"
+    return str(error) if "model" in given else f"{error}; if it has moved, pass --model"
 
 
 def _passes(

@@ -250,6 +250,12 @@ def test_each_setup_in_a_file_is_loaded_once(records, verify, monkeypatch, tmp_p
     assert len(loads) == 4
 
 
+def test_a_cache_that_is_too_small_gets_only_advice_that_verify_can_follow(records, verify):
+    status, found, _ = verify([records["plain"]], "--kv-cache-tokens", 64)
+    assert status == 1
+    assert found[1].endswith("is 512, but the cache holds 64 tokens: raise --kv-cache-tokens")
+
+
 def test_records_are_read_as_needed_and_share_steps(records, device):
     record = Record.model_validate(records["plain"])
     read = []
