@@ -25,6 +25,7 @@ from traffic import (
     promised,
     record_steps,
     repeating,
+    swelling,
 )
 from transformers import AutoModelForCausalLM
 
@@ -96,7 +97,7 @@ def test_replies_of_every_kind_are_the_same_under_all_disturbances(tiny_of, kind
     with LLM(**options, **CRAMPED, spec_method="ngram", enforce_eager=True, threads=1) as llm:
         overlap_as_on_a_gpu(llm)
         steps = record_steps(llm)
-        assert among(llm, probes(), crowd(1, 10, max_tokens=70)) == expected
+        assert among(llm, probes(), crowd(1, 10, max_tokens=70) + swelling(12)) == expected
         _, warm = (generate(llm, probes()[4:5])[0] for _ in range(2))
         assert promised(warm) == expected[4]
         assert among(llm, repeats, crowd(0, 3)) == repeated

@@ -15,6 +15,7 @@ from traffic import (
     promised,
     record_chains,
     record_steps,
+    swelling,
 )
 
 from isotoken import LLM, SamplingParams
@@ -152,7 +153,7 @@ def test_under_load_preemption_speculation_and_late_masks(
     monkeypatch.setattr(Masks, "_in_time", impatient)
     with LLM(tiny_llama, device=device, **capacity, **guessing, **THINKS) as llm:
         llm.engine.overlap = True
-        disturbed = replies(llm, requests(llm), crowd(0, 5))
+        disturbed = replies(llm, requests(llm), crowd(0, 5) + swelling(5))
         assert list(map(promised, disturbed)) == list(map(promised, alone))
         assert promised(replies(llm, requests(llm)[:1])[0]) == promised(alone[0])
         stats = llm.engine.stats

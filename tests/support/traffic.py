@@ -101,6 +101,16 @@ def crowd(seed, count, longest=150, max_tokens=30):
     ]
 
 
+def swelling(choices):
+    """Choices that start on one block, and grow side by side to three each.
+
+    A crowd may end early, and a sequence that awaits its mask gives way without a preemption.
+    These do neither, so they preempt in a cache that cannot hold them all.
+    """
+    params = SamplingParams(seed=0, n=choices, max_tokens=80, ignore_eos=True)
+    return [(random_tokens(choices, 60), params)]
+
+
 def _bits(value):
     if isinstance(value, float):
         return struct.pack("<d", value).hex()
