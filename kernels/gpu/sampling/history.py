@@ -1,4 +1,8 @@
-"""Keep each slot's tokens, and fold the settled ones into its counts, hash and top-p."""
+"""Keep each slot's tokens, and fold the settled ones into its counts, hash and top-p.
+
+An upload of rows comes before each read, and no kernel is chained across a copy. So until a read's
+own commit, its kernels may look at the history before they wait.
+"""
 
 import triton
 import triton.language as tl
@@ -16,6 +20,7 @@ PENDING = tl.constexpr(batches.PENDING)
 PROMPT_TOO = tl.constexpr(slots.PROMPT_TOO)
 SEEN = tl.constexpr(slots.SEEN)
 _PIECE = tl.constexpr(512)
+_FEW = tl.constexpr(4)  # tokens, which are quicker to hash one by one
 
 
 @triton.jit(do_not_specialize=["size", "max_length"])
@@ -61,12 +66,24 @@ def slot_of(rows: "Rows[tl.tensor]", row: tl.tensor) -> tuple[tl.tensor, tl.tens
 
 
 @triton.jit
+def _mixed(known: tl.tensor, start: tl.tensor, length: tl.tensor) -> tl.tensor:
+    """What a piece of the tokens before `length` adds to the hash."""
+    positions = start + tl.arange(0, _PIECE)
+    tokens = tl.load(known + positions, positions < length, 0)
+    return tl.sum(tl.where(positions < length, mix(positions, tokens), 0))
+
+
+@triton.jit
 def context_at(
     history: "History[tl.tensor]", known: tl.tensor, slot: tl.tensor, length: tl.tensor
 ) -> tl.tensor:
-    """The hash of the slot's first `length` tokens, once the step's commit has run."""
-    context = tl.load(history.context + slot)
-    for position in range(tl.load(history.committed + slot), length):
+    """The hash of the slot's first `length` tokens, if no more than those are committed."""
+    start = tl.load(history.committed + slot)
+    context = tl.where(start > 0, tl.load(history.context + slot), 0)
+    while length - start > _FEW:
+        context += _mixed(known, start, length)
+        start += _PIECE
+    for position in range(start, length):
         context += mix(position, tl.load(known + position))
     return context
 
@@ -100,29 +117,29 @@ def commit(
     max_length: tl.tensor,
     VOCABULARY: tl.constexpr,
 ) -> None:
-    """One program for each row. It is a launch of its own, so no reader races with it."""
+    """One program for each row. No program of its launch may read what it writes."""
     admit_next()
     slot, is_real = slot_of(rows, tl.program_id(0))
     settled = tl.load(rows.settled + tl.program_id(0))
     marked = tl.load(settings.marked + slot) != 0
     length = tl.maximum(settled, tl.load(settings.prompt_length + slot))
     count_from = tl.load(settings.count_from + slot)
+    known = history.tokens + slot * max_length
+    committed = tl.load(history.committed + slot)
+    stop = tl.where(is_real & (settled > 0), length, 0)
+    context = context_at(history, known, slot, stop)
+    top_p = top_p_at(settings, history, known, slot, stop)
     wait()
-    if is_real & (settled > 0):
-        known = history.tokens + slot * max_length
-        marks = history.marks + slot * VOCABULARY
-        committed = tl.load(history.committed + slot)
-        context = tl.where(committed > 0, tl.load(history.context + slot), 0)
-        top_p = top_p_at(settings, history, known, slot, length)
-        for start in range(committed, length, _PIECE):
-            positions = start + tl.arange(0, _PIECE)
-            real = positions < length
-            tokens = tl.load(known + positions, real, 0)
-            context += tl.sum(tl.where(real, mix(positions, tokens), 0))
-            if marked:  # integer atomics commute, so their order cannot matter
+    if committed < stop:
+        if marked:  # integer atomics commute, so their order cannot matter
+            marks = history.marks + slot * VOCABULARY
+            for start in range(committed, stop, _PIECE):
+                positions = start + tl.arange(0, _PIECE)
+                real = positions < stop
+                tokens = tl.load(known + positions, real, 0)
                 tl.atomic_add(marks + tokens, 1, real & (positions >= count_from), sem="relaxed")
                 tl.atomic_or(marks + tokens, SEEN, real & (positions < count_from), sem="relaxed")
         tl.debug_barrier()  # every thread has read what is overwritten below
         tl.store(history.context + slot, context)
         tl.store(history.top_p + slot, top_p)
-        tl.store(history.committed + slot, tl.maximum(committed, length))
+        tl.store(history.committed + slot, stop)

@@ -2,10 +2,11 @@
 
 The launches are the same for any number of rows and any settings:
 
-    commit → _scan → [bound → weigh → sift → cut → _draw_staged] → _finish
+    [commit] → _scan → [bound → weigh → sift → cut → _draw_staged] → _finish
 
 `_scan` draws at once for a row that needs nothing from the rest of its vocabulary. A staged row
-leaves its scores for the bracketed kernels, which are left out when every row is plain.
+leaves its scores for the later bracketed kernels. When every row is plain, all in brackets are left
+out: `_scan` makes its noise while the logits are still being computed, and `_finish` commits.
 """
 
 import triton
@@ -95,21 +96,53 @@ def _adjust(
 
 
 @triton.jit
-def _winner(
-    scores: tl.tensor, chunk: tl.tensor, temperature: tl.tensor, seed: tl.tensor, context: tl.tensor
-) -> tl.tensor:
-    """The highest rank in a chunk after noise. Token i takes word i % 4 of Philox at i // 4."""
-    if temperature > 0:
-        a, b, c, d = philox(seed, chunk * (CHUNK // 4) + tl.arange(0, CHUNK // 4), context)
-        words = tl.interleave(tl.interleave(a, c), tl.interleave(b, d))
-        scores = fma(temperature, gumbel(words), scores)
+def _noise(chunk: tl.tensor, seed: tl.tensor, context: tl.tensor) -> tl.tensor:
+    """Token i takes word i % 4 of Philox at i // 4."""
+    a, b, c, d = philox(seed, chunk * (CHUNK // 4) + tl.arange(0, CHUNK // 4), context)
+    return gumbel(tl.join(tl.join(a, c), tl.join(b, d))).reshape(CHUNK)
+
+
+@triton.jit
+def _best(scores: tl.tensor, chunk: tl.tensor) -> tl.tensor:
     best = tl.max(scores)
     return rank(best, chunk * CHUNK + tl.min(tl.where(scores == best, tl.arange(0, CHUNK), CHUNK)))
 
 
 @triton.jit
+def _winner(
+    scores: tl.tensor, chunk: tl.tensor, temperature: tl.tensor, seed: tl.tensor, context: tl.tensor
+) -> tl.tensor:
+    """The highest rank in a chunk after noise."""
+    if temperature > 0:
+        scores = fma(temperature, _noise(chunk, seed, context), scores)
+    return _best(scores, chunk)
+
+
+@triton.jit
 def _mass(scores: tl.tensor, peak: tl.tensor, coldness: tl.tensor) -> tl.tensor:
     return tl.sum(weight(scores, tl.maximum(peak, LOWEST_SCORE), coldness))
+
+
+@triton.jit
+def _survey(
+    logits: tl.tensor,
+    summary: "Summary[tl.tensor]",
+    chunk: tl.tensor,
+    at: tl.tensor,
+    logprobs: tl.tensor,
+    drawable: tl.tensor,
+    VOCABULARY: tl.constexpr,
+) -> tl.tensor:
+    """Summarise a chunk of a row's logits, and return those that can be drawn."""
+    tokens = chunk * CHUNK + tl.arange(0, CHUNK)
+    raw = tl.load(logits + tokens, tokens < VOCABULARY, MASKED).to(tl.float32)
+    peak = tl.max(tl.where(raw < INFINITY, raw, INFINITY))
+    tl.store(summary.raw_peak + at, peak)
+    if logprobs >= 0:
+        tl.store(summary.raw_mass + at, _mass(raw, peak, 1.0))
+    if (peak == INFINITY) | (chunk >= drawable // CHUNK):
+        raw = tl.where((raw < INFINITY) & (tokens < drawable), raw, MASKED)
+    return raw
 
 
 @triton.jit(do_not_specialize=["max_length", "drawable"])
@@ -138,24 +171,27 @@ def _scan(
     logprobs = tl.load(settings.logprobs + slot)
     temperature = tl.load(settings.temperature + slot)
     seed = tl.load(settings.seed + slot)
-    wait()
-    if is_real:
-        at = row * tl.num_programs(0) + chunk
-        tokens = chunk * CHUNK + tl.arange(0, CHUNK)
-        raw = tl.load(logits + row * stride + tokens, tokens < VOCABULARY, MASKED).to(tl.float32)
-        known = history.tokens + slot * max_length
+    known = history.tokens + slot * max_length
+    at = row * tl.num_programs(0) + chunk
+    survey = logits + row * stride, summary, chunk, at, logprobs, drawable
+    if not is_real:
+        wait()
+    elif PLAIN and shaped & (temperature > 0):
+        noise = _noise(chunk, seed, context_at(history, known, slot, length))
+        wait()
+        noisy = fma(temperature, noise, _survey(*survey, VOCABULARY))
+        tl.store(summary.winner + at, _best(noisy, chunk))
+    elif PLAIN:
+        wait()
+        tl.store(summary.winner + at, _best(_survey(*survey, VOCABULARY), chunk))
+    else:
+        wait()
         context = context_at(history, known, slot, length)
-        peak = tl.max(tl.where(raw < INFINITY, raw, INFINITY))
-        tl.store(summary.raw_peak + at, peak)
-        if logprobs >= 0:
-            tl.store(summary.raw_mass + at, _mass(raw, peak, 1.0))
+        scores = _survey(*survey, VOCABULARY)
         if shaped:
-            scores = raw
-            if (peak == INFINITY) | (chunk >= drawable // CHUNK):
-                scores = tl.where((raw < INFINITY) & (tokens < drawable), raw, MASKED)
-            if not PLAIN:
-                scores = _adjust(scores, tokens, settings, history, rows, known, row, VOCABULARY)
-            if not PLAIN and staged:
+            tokens = chunk * CHUNK + tl.arange(0, CHUNK)
+            scores = _adjust(scores, tokens, settings, history, rows, known, row, VOCABULARY)
+            if staged:
                 tl.store(stage.scores + at * CHUNK + tl.arange(0, CHUNK), scores)
                 peaks = tl.max(scores.reshape(CHUNK // GROUP, GROUP), 1)
                 groups = at * (CHUNK // GROUP) + tl.arange(0, CHUNK // GROUP)
@@ -270,6 +306,9 @@ def _finish(
     LANES: tl.constexpr,
     NAMED: tl.constexpr,
 ) -> None:
+    if tl.program_id(1) == 1:
+        commit(settings, history, rows, max_length, VOCABULARY)
+        return
     admit_next()
     row = tl.program_id(0).to(tl.int64)
     slot, is_real = slot_of(rows, row)
@@ -338,7 +377,8 @@ def read(
     chunks = summary.winner.shape[1]
     stride = logits.stride(0)
     state = (settings, history, rows)
-    commit[(count,)](*state, max_length, vocabulary, **options())
+    if not plain:
+        commit[(count,)](*state, max_length, vocabulary, **options())
     _scan[chunks, count](
         *(logits, *state, summary, stage, stride, max_length, drawable, vocabulary, plain),
         # Capping the registers of the variant with penalties lets more programs share an SM.
@@ -353,7 +393,7 @@ def read(
         width = stage.candidates.shape[1]
         truncation.cut[(count,)](settings, rows, stage, width, COLUMNS=512, **options(num_warps=8))
         _draw_staged[chunks, count](*state, summary, stage, max_length, **options(num_warps=4))
-    _finish[(count,)](
+    _finish[count, 2 if plain else 1](
         *(logits, *state, summary, stage, out, stride, out.tokens.stride(0), max_length),
         *(vocabulary, chunks, triton.next_power_of_2(chunks), history.named.shape[1]),
         **options(),
