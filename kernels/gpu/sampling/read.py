@@ -96,53 +96,37 @@ def _adjust(
 
 
 @triton.jit
-def _noise(chunk: tl.tensor, seed: tl.tensor, context: tl.tensor) -> tl.tensor:
+def _noise(
+    chunk: tl.tensor, is_drawn: tl.tensor, seed: tl.tensor, context: tl.tensor
+) -> "tuple[tl.tensor, ...]":
     """Token i takes word i % 4 of Philox at i // 4."""
-    a, b, c, d = philox(seed, chunk * (CHUNK // 4) + tl.arange(0, CHUNK // 4), context)
-    return gumbel(tl.join(tl.join(a, c), tl.join(b, d))).reshape(CHUNK)
+    a = tl.zeros((CHUNK // 4,), tl.float32)
+    b, c, d = a, a, a
+    if is_drawn:
+        words = philox(seed, chunk * (CHUNK // 4) + tl.arange(0, CHUNK // 4), context)
+        a, b, c, d = gumbel(words[0]), gumbel(words[1]), gumbel(words[2]), gumbel(words[3])
+    return a, b, c, d
 
 
 @triton.jit
-def _best(scores: tl.tensor, chunk: tl.tensor) -> tl.tensor:
+def _winner(
+    scores: tl.tensor, chunk: tl.tensor, temperature: tl.tensor, noise: "tuple[tl.tensor, ...]"
+) -> tl.tensor:
+    """The highest rank in a chunk after noise."""
+    if temperature > 0:
+        even, odd = tl.split(scores.reshape(CHUNK // 4, 2, 2))
+        a, c = tl.split(even)
+        b, d = tl.split(odd)
+        even = tl.join(fma(temperature, noise[0], a), fma(temperature, noise[2], c))
+        odd = tl.join(fma(temperature, noise[1], b), fma(temperature, noise[3], d))
+        scores = tl.join(even, odd).reshape(CHUNK)
     best = tl.max(scores)
     return rank(best, chunk * CHUNK + tl.min(tl.where(scores == best, tl.arange(0, CHUNK), CHUNK)))
 
 
 @triton.jit
-def _winner(
-    scores: tl.tensor, chunk: tl.tensor, temperature: tl.tensor, seed: tl.tensor, context: tl.tensor
-) -> tl.tensor:
-    """The highest rank in a chunk after noise."""
-    if temperature > 0:
-        scores = fma(temperature, _noise(chunk, seed, context), scores)
-    return _best(scores, chunk)
-
-
-@triton.jit
 def _mass(scores: tl.tensor, peak: tl.tensor, coldness: tl.tensor) -> tl.tensor:
     return tl.sum(weight(scores, tl.maximum(peak, LOWEST_SCORE), coldness))
-
-
-@triton.jit
-def _survey(
-    logits: tl.tensor,
-    summary: "Summary[tl.tensor]",
-    chunk: tl.tensor,
-    at: tl.tensor,
-    logprobs: tl.tensor,
-    drawable: tl.tensor,
-    VOCABULARY: tl.constexpr,
-) -> tl.tensor:
-    """Summarise a chunk of a row's logits, and return those that can be drawn."""
-    tokens = chunk * CHUNK + tl.arange(0, CHUNK)
-    raw = tl.load(logits + tokens, tokens < VOCABULARY, MASKED).to(tl.float32)
-    peak = tl.max(tl.where(raw < INFINITY, raw, INFINITY))
-    tl.store(summary.raw_peak + at, peak)
-    if logprobs >= 0:
-        tl.store(summary.raw_mass + at, _mass(raw, peak, 1.0))
-    if (peak == INFINITY) | (chunk >= drawable // CHUNK):
-        raw = tl.where((raw < INFINITY) & (tokens < drawable), raw, MASKED)
-    return raw
 
 
 @triton.jit(do_not_specialize=["max_length", "drawable"])
@@ -172,32 +156,34 @@ def _scan(
     temperature = tl.load(settings.temperature + slot)
     seed = tl.load(settings.seed + slot)
     known = history.tokens + slot * max_length
-    at = row * tl.num_programs(0) + chunk
-    survey = logits + row * stride, summary, chunk, at, logprobs, drawable
-    if not is_real:
-        wait()
-    elif PLAIN and shaped & (temperature > 0):
-        noise = _noise(chunk, seed, context_at(history, known, slot, length))
-        wait()
-        noisy = fma(temperature, noise, _survey(*survey, VOCABULARY))
-        tl.store(summary.winner + at, _best(noisy, chunk))
-    elif PLAIN:
-        wait()
-        tl.store(summary.winner + at, _best(_survey(*survey, VOCABULARY), chunk))
-    else:
-        wait()
-        context = context_at(history, known, slot, length)
-        scores = _survey(*survey, VOCABULARY)
+    is_drawn = is_real & shaped & (temperature > 0)
+    if PLAIN:
+        noise = _noise(chunk, is_drawn, seed, context_at(history, known, slot, length))
+    wait()
+    if is_real:
+        at = row * tl.num_programs(0) + chunk
+        # A thread takes runs of four, as Philox gives them, so no value changes threads.
+        tokens = tl.max_contiguous(chunk * CHUNK + tl.arange(0, CHUNK), 4)
+        raw = tl.load(logits + row * stride + tokens, tokens < VOCABULARY, MASKED).to(tl.float32)
+        peak = tl.max(tl.where(raw < INFINITY, raw, INFINITY))
+        tl.store(summary.raw_peak + at, peak)
+        if logprobs >= 0:
+            tl.store(summary.raw_mass + at, _mass(raw, peak, 1.0))
         if shaped:
-            tokens = chunk * CHUNK + tl.arange(0, CHUNK)
-            scores = _adjust(scores, tokens, settings, history, rows, known, row, VOCABULARY)
-            if staged:
+            scores = raw
+            if (peak == INFINITY) | (chunk >= drawable // CHUNK):
+                scores = tl.where((raw < INFINITY) & (tokens < drawable), raw, MASKED)
+            if not PLAIN:
+                scores = _adjust(scores, tokens, settings, history, rows, known, row, VOCABULARY)
+            if not PLAIN and staged:
                 tl.store(stage.scores + at * CHUNK + tl.arange(0, CHUNK), scores)
                 peaks = tl.max(scores.reshape(CHUNK // GROUP, GROUP), 1)
                 groups = at * (CHUNK // GROUP) + tl.arange(0, CHUNK // GROUP)
                 tl.store(stage.group_peaks + groups, peaks)
             else:
-                tl.store(summary.winner + at, _winner(scores, chunk, temperature, seed, context))
+                if not PLAIN:
+                    noise = _noise(chunk, is_drawn, seed, context_at(history, known, slot, length))
+                tl.store(summary.winner + at, _winner(scores, chunk, temperature, noise))
 
 
 @triton.jit(do_not_specialize=["max_length"])
@@ -233,7 +219,9 @@ def _draw_staged(
                 coldness = tl.div_rn(1.0, temperature)
                 tl.store(summary.kept_peak + at, peak)
                 tl.store(summary.kept_mass + at, _mass(scores, peak, coldness))
-            winner = _winner(scores, chunk, temperature, seed, context)
+            winner = _winner(
+                scores, chunk, temperature, _noise(chunk, temperature > 0, seed, context)
+            )
         tl.store(summary.winner + at, winner)
 
 
@@ -381,8 +369,8 @@ def read(
         commit[(count,)](*state, max_length, vocabulary, **options())
     _scan[chunks, count](
         *(logits, *state, summary, stage, stride, max_length, drawable, vocabulary, plain),
-        # Capping the registers of the variant with penalties lets more programs share an SM.
-        **options(num_warps=8, maxnreg=None if plain else 64),
+        # Capping the registers lets more programs share an SM.
+        **options(num_warps=8, maxnreg=80 if plain else 64),
     )
     if not plain:
         groups = stage.group_peaks.shape[1]

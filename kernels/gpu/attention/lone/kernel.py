@@ -206,7 +206,14 @@ class Tile:
         qkv, cache, blocks, tiles, spec = job
         heads = cache.heads
         padded = int(triton.next_power_of_2(heads.group))
-        sizes = heads.kv, heads.group, padded, self.siblings, max(8, padded * self.siblings), heads.width
+        sizes = (
+            heads.kv,
+            heads.group,
+            padded,
+            self.siblings,
+            max(8, padded * self.siblings),
+            heads.width,
+        )
         shape = _Shape(*sizes, heads.cap, bool(norms and norms.values))
         out = new_rows(qkv, len(qkv), heads.query * heads.width)
         room = min(len(tiles.split), MAX_PARTS), heads.query, heads.width + 16
