@@ -156,10 +156,11 @@ def _scan(
     temperature = tl.load(settings.temperature + slot)
     seed = tl.load(settings.seed + slot)
     known = history.tokens + slot * max_length
-    is_drawn = is_real & shaped & (temperature > 0)
+    is_drawn = shaped & (temperature > 0)
     if PLAIN:
         noise = _noise(chunk, is_drawn, seed, context_at(history, known, slot, length))
-    wait()
+    if is_real | (chunk == 0):  # without a branch, the assembler would wait before the noise
+        wait()
     if is_real:
         at = row * tl.num_programs(0) + chunk
         # A thread takes runs of four, as Philox gives them, so no value changes threads.
