@@ -21,58 +21,47 @@ from ..kernel import BLOCK, MAX_PARTS, SEGMENT
 from ..kernel_hopper import pages_of
 from .merge import finish
 from .newest import newest_of
-from .segment import Bundle, no_keys, shift_of, walk_common, walk_own
+from .segment import Bundle, shift_of, walk_segment
 
 PAGES = gl.constexpr(SEGMENT.value // BLOCK.value)  # in a segment
 
 
 @gluon.jit
-def _pages_of(plan: "Bundle", tile: gl.tensor, SHAPE: gl.constexpr) -> "Bundle":
-    """A split tile's siblings, and its first page, the first that each walks apart, and its last.
-
-    Behind a window, it has none. The last is walked apart even if it is shared.
-    """
-    window = plan[4]
+def _blocks_of(plan: "Bundle", tile: gl.tensor) -> "tuple[gl.tensor, ...]":
+    """A split tile's table, and its first and last page. Behind a window, it has none."""
+    _, _, blocks, step, window = plan
     position = gl.load(tile + 2)
     opening = gl.load(tile + 4) * PAGES
     first = gl.maximum(gl.maximum(position + 1 - window, 0) // BLOCK, opening)
     last = gl.minimum(position // BLOCK, opening + PAGES - 1)
-    if SHAPE.siblings == 1:
-        return (first <= last).to(gl.int32), first, first, last
-    else:
-        parting = gl.minimum(gl.maximum(gl.load(tile + 6), first), last)
-        return gl.where(first <= last, gl.load(tile + 1), 0), first, parting, last
-
-
-@gluon.jit
-def _table_of(plan: "Bundle", tile: gl.tensor, sibling: gl.tensor) -> gl.tensor:
-    _, _, blocks, step, _ = plan
-    return blocks + (gl.load(tile + 3) + sibling * (gl.load(tile + 2) // BLOCK + 1)) * step
+    return blocks + gl.load(tile + 3) * step, first, last
 
 
 @gluon.jit
 def _load(
-    plan: "Bundle", ring: "Bundle", keys: gl.tensor, values: gl.tensor, SHAPE: gl.constexpr
+    plan: "Bundle",
+    ring: "Bundle",
+    keys: gl.tensor,
+    values: gl.tensor,
+    KV_HEADS: gl.constexpr,
 ) -> None:
     tiles, jobs, _, step, _ = plan
     ks, vs, full, free = ring
     STAGES: gl.constexpr = full.shape[0]
     turn = 0
     for job in range(gl.program_id(0), jobs, gl.num_programs(0)):
-        tile = tiles + job // SHAPE.kv * 7
-        siblings, first, parting, last = _pages_of(plan, tile, SHAPE)
+        tile = tiles + job // KV_HEADS * 7
+        table, first, last = _blocks_of(plan, tile)
         position = gl.load(tile + 2)
-        for sibling in range(siblings):
-            table = _table_of(plan, tile, sibling)
-            for page in range(parting if sibling else first, last + 1):
-                at = gl.load(table + page * step), job % SHAPE.kv
-                row = -shift_of(position - page * BLOCK)
-                stage = turn % STAGES
-                mbarrier.wait(free.index(stage), turn // STAGES & 1 ^ 1)
-                mbarrier.expect(full.index(stage), 2 * keys.block_type.nbytes)
-                load_tile(keys, at, row, 0, full.index(stage), ks.index(stage))
-                load_tile(values, at, row, 0, full.index(stage), vs.index(stage))
-                turn += 1
+        for page in range(first, last + 1):
+            at = gl.load(table + page * step), job % KV_HEADS
+            row = -shift_of(position - page * BLOCK)
+            stage = turn % STAGES
+            mbarrier.wait(free.index(stage), turn // STAGES & 1 ^ 1)
+            mbarrier.expect(full.index(stage), 2 * keys.block_type.nbytes)
+            load_tile(keys, at, row, 0, full.index(stage), ks.index(stage))
+            load_tile(values, at, row, 0, full.index(stage), vs.index(stage))
+            turn += 1
 
 
 @gluon.jit
@@ -95,36 +84,28 @@ def _attend(
     for job in range(gl.program_id(0), jobs, gl.num_programs(0)):
         tile = tiles + job // SHAPE.kv * 7
         head = job % SHAPE.kv
-        siblings, first, parting, last = _pages_of(plan, tile, SHAPE)
-        eldest = gl.load(tile)
+        table, first, last = _blocks_of(plan, tile)
+        row = gl.load(tile)
         position = gl.load(tile + 2)
         opening = gl.maximum(position + 1 - window, 0) // SEGMENT  # the first that it sees
         own = gl.load(tile + 4) - opening
         first_part = gl.load(tile + 5)
-        common = no_keys(SHAPE.columns, WIDTH)
-        for sibling in range(siblings):
-            block = gl.load(_table_of(plan, tile, sibling) + last * step)
-            family = qkv + eldest * stride, stride, siblings, sibling
-            newest = newest_of(family, head, position, rope, SHAPE)
+        if first <= last:
+            block = gl.load(table + last * step)
+            source = qkv + row * stride
+            newest = newest_of(source, head, position, rope, SHAPE)
             if last == position // BLOCK:
                 at = block.to(gl.int64) * block_stride + (head * BLOCK + position % BLOCK) * WIDTH
                 gl.store(keys + at + gl.arange(0, WIDTH, newest[1].type.layout), newest[1])
                 gl.store(values + at + gl.arange(0, WIDTH, newest[2].type.layout), newest[2])
-            if SHAPE.siblings > 1 and sibling == 0:
-                walk = position - first * BLOCK, parting - first, window
-                common = walk_common(common, ring, turn, newest[0], *walk, scale, SHAPE.cap)
-                turn += parting - first
-            walk = position - parting * BLOCK, last + 1 - parting, window
-            part = walk_own(common, ring, turn, newest, *walk, scale, SHAPE.cap)
-            turn += last + 1 - parting
-            row = eldest + sibling
-            place = first_part + sibling * (position // SEGMENT + 1)
+            walk = position - first * BLOCK, last + 1 - first, window
+            part = walk_segment(ring, turn, newest, *walk, scale, SHAPE.cap)
+            turn += last + 1 - first
             finish(
                 part,
-                sibling * SHAPE.heads,
                 own,
                 position // SEGMENT + 1 - opening,
-                parts + (place * QUERY_HEADS + head * SHAPE.group) * (WIDTH + 16),
+                parts + (first_part * QUERY_HEADS + head * SHAPE.group) * (WIDTH + 16),
                 arrivals + row * SHAPE.kv + head,
                 None if sinks is None else sinks + head * SHAPE.group,
                 out + (row * QUERY_HEADS + head * SHAPE.group) * WIDTH,
@@ -170,10 +151,11 @@ def _attend_lone(
     rows = qkv, stride, out, parts, arrivals
     cache = keys, values, block_stride
     rope = rotates != 0, angles, is_normed != 0, query_gain, key_gain, eps
+    KV_HEADS: gl.constexpr = SHAPE.kv
     gl.warp_specialize(
         [
             (_attend, (plan, ring, rows, cache, rope, sinks, scale, SHAPE)),
-            (_load, (plan, ring, key_pages, value_pages, SHAPE)),
+            (_load, (plan, ring, key_pages, value_pages, KV_HEADS)),
         ],
         [1],
         [24],
@@ -187,7 +169,6 @@ class _Shape:
     kv: int
     group: int
     heads: int  # the group, padded to a power of two
-    siblings: int  # the most in a tile
     columns: int  # of its products: at least 8
     width: int
     cap: float | None
@@ -198,29 +179,20 @@ class _Shape:
 class Tile:
     rows: int  # the most in a step
     together: int  # programs that share a processor, and hide one another's waits
-    siblings: int = 1
-    programs: int = 0
 
     def __call__(self, job: Job, angles: Tensor | None, norms: HeadNorms | None) -> Tensor:
         """Flags say what there is, so that the kernel which was checked serves every layer."""
         qkv, cache, blocks, tiles, spec = job
         heads = cache.heads
         padded = int(triton.next_power_of_2(heads.group))
-        sizes = (
-            heads.kv,
-            heads.group,
-            padded,
-            self.siblings,
-            max(8, padded * self.siblings),
-            heads.width,
-        )
+        sizes = heads.kv, heads.group, padded, max(8, padded), heads.width
         shape = _Shape(*sizes, heads.cap, bool(norms and norms.values))
         out = new_rows(qkv, len(qkv), heads.query * heads.width)
         room = min(len(tiles.split), MAX_PARTS), heads.query, heads.width + 16
         parts = qkv.new_empty(room, dtype=torch.float32)
         stages = stages_for(2 * BLOCK.value * heads.width * qkv.itemsize, self.together)
         # A graph's grid cannot follow the contexts' lengths, so programs loop over the jobs.
-        programs = self.programs or max(self.together * processors(), 2 * len(qkv) * heads.kv)
+        programs = max(self.together * processors(), 2 * len(qkv) * heads.kv)
         _attend_lone[(min(programs, len(tiles.split) * heads.kv),)](
             *(qkv, qkv.stride(0), int(angles is not None), parts if angles is None else angles),
             *((1, norms.query, norms.key, norms.eps) if norms else (0, qkv, qkv, 0.0)),

@@ -22,12 +22,10 @@ def _merge(state: "State", part: "State") -> "State":
 
 
 @gluon.jit
-def _places(total: gl.tensor, column: gl.tensor, SHAPE: gl.constexpr) -> "Bundle":
-    """Each column's head, if the first is in that one; whether it is one; and each row's lane."""
-    LAYOUT: gl.constexpr = total.type.layout
-    heads = gl.arange(0, total.shape[1], gl.SliceLayout(0, LAYOUT)) - column
-    lanes = gl.arange(0, SHAPE.width, gl.SliceLayout(1, LAYOUT))[:, None]
-    return heads, (heads >= 0) & (heads < SHAPE.group), lanes
+def _places(COLUMNS: gl.constexpr, LAYOUT: gl.constexpr, SHAPE: gl.constexpr) -> "Bundle":
+    """Each column's head, whether it is one, and each row's lane."""
+    heads = gl.arange(0, COLUMNS, gl.SliceLayout(0, LAYOUT))
+    return heads, heads < SHAPE.group, gl.arange(0, SHAPE.width, gl.SliceLayout(1, LAYOUT))[:, None]
 
 
 @gluon.jit
@@ -43,8 +41,8 @@ def _merged(parts: gl.tensor, count: gl.tensor, SHAPE: gl.constexpr) -> Any:
     COLUMNS: gl.constexpr = SHAPE.heads
     LAYOUT: gl.constexpr = gl.BlockedLayout([4, 1], [16, 2], [WIDTH // 64, 256 // WIDTH], [0, 1])
     TOGETHER: gl.constexpr = max(2, min(16, 8192 // (WIDTH * COLUMNS)))
+    heads, real, lanes = _places(COLUMNS, LAYOUT, SHAPE)
     state = _empty(COLUMNS, WIDTH, LAYOUT)
-    heads, real, lanes = _places(state[2], 0, SHAPE)
     for start in range(0, count, TOGETHER):
         for more in gl.static_range(TOGETHER):
             source = parts + ((start + more) * SHAPE.kv * SHAPE.group + heads) * (WIDTH + 16)
@@ -56,10 +54,9 @@ def _merged(parts: gl.tensor, count: gl.tensor, SHAPE: gl.constexpr) -> Any:
 
 
 @gluon.jit
-def _store_result(
-    state: "State", column: gl.tensor, sinks: gl.tensor, out: gl.tensor, SHAPE: gl.constexpr
-) -> None:
-    heads, real, lanes = _places(state[2], column, SHAPE)
+def _store_result(state: "State", sinks: gl.tensor, out: gl.tensor, SHAPE: gl.constexpr) -> None:
+    LAYOUT: gl.constexpr = state[2].type.layout
+    heads, real, lanes = _places(state[2].shape[1], LAYOUT, SHAPE)
     if sinks is not None:
         sink = gl.load(sinks + heads, real, 0)
         top = gl.ceil(sink * LOG2_E)
@@ -72,7 +69,6 @@ def _store_result(
 @gluon.jit
 def finish(
     part: "State",
-    column: gl.tensor,  # its query's first
     own: gl.tensor,  # this part's place among its query's
     count: gl.tensor,
     parts: gl.tensor,  # the first, at this key-value head
@@ -83,9 +79,9 @@ def finish(
 ) -> None:
     WIDTH: gl.constexpr = SHAPE.width
     if count == 1:
-        _store_result(_merge(_empty(SHAPE.columns, WIDTH, SUMS), part), column, sinks, out, SHAPE)
+        _store_result(_merge(_empty(SHAPE.columns, WIDTH, SUMS), part), sinks, out, SHAPE)
     else:
-        heads, real, lanes = _places(part[2], column, SHAPE)
+        heads, real, lanes = _places(SHAPE.columns, SUMS, SHAPE)
         target = parts + (own * SHAPE.kv * SHAPE.group + heads) * (WIDTH + 16)
         gl.store(target + WIDTH, part[0], real)
         gl.store(target + WIDTH + 1, part[1], real)
@@ -93,4 +89,4 @@ def finish(
         thread_barrier()
         if gl.atomic_add(arrivals, 1, sem="acq_rel") == count - 1:
             gl.store(arrivals, 0)  # for the next layer
-            _store_result(_merged(parts, count, SHAPE), 0, sinks, out, SHAPE)
+            _store_result(_merged(parts, count, SHAPE), sinks, out, SHAPE)

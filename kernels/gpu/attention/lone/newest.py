@@ -37,25 +37,20 @@ def _joined(halves: "Bundle") -> gl.tensor:
 
 @gluon.jit
 def newest_of(
-    family: "Bundle", head: gl.tensor, position: gl.tensor, rope: "Bundle", SHAPE: gl.constexpr
+    row: gl.tensor, head: gl.tensor, position: gl.tensor, rope: "Bundle", SHAPE: gl.constexpr
 ) -> "tuple[gl.tensor, ...]":
-    """All siblings' queries, and one's key and value. It waits for the kernel before."""
-    eldest, stride, siblings, sibling = family
+    """A row's queries, key and value for one key-value head. It waits for the kernel before."""
     rotates, angles, is_normed, query_gain, key_gain, eps = rope
     WIDTH: gl.constexpr = SHAPE.width
-    KIND: gl.constexpr = eldest.dtype.element_ty
+    KIND: gl.constexpr = row.dtype.element_ty
     LAYOUT: gl.constexpr = gl.BlockedLayout([1, WIDTH // 32], [2, 16], [4, 1], [1, 0])
     columns = gl.arange(0, WIDTH // 2, gl.SliceLayout(0, LAYOUT))[None, :]
-    rows = gl.arange(0, SHAPE.columns, gl.SliceLayout(1, LAYOUT))[:, None]
-    heads = rows % SHAPE.heads
-    rows //= SHAPE.heads
-    starts = eldest + rows * stride + (head * SHAPE.group + heads) * WIDTH
-    row = eldest + sibling * stride
+    heads = gl.arange(0, SHAPE.columns, gl.SliceLayout(1, LAYOUT))[:, None]
     turns = _halves(angles + position.to(gl.int64) * WIDTH + columns, rotates)
     query_gains = _halves(query_gain + columns, is_normed)
     key_gains = _halves(key_gain + columns, is_normed)
     wait()
-    queries = _halves(starts + columns, (heads < SHAPE.group) & (rows < siblings))
+    queries = _halves(row + (head * SHAPE.group + heads) * WIDTH + columns, heads < SHAPE.group)
     key = _halves(row + (SHAPE.kv * SHAPE.group + head) * WIDTH + columns, True)
     value = _halves(row + (SHAPE.kv * (SHAPE.group + 1) + head) * WIDTH + columns, True)
     if is_normed:

@@ -14,7 +14,7 @@ from ...formulas import grid_weights, power_of_two, soft_cap
 from ...hopper import thread_barrier
 from ..kernel import BLOCK, NO_SCORE
 
-# A product's columns are the query heads that share a key-value head, sibling by sibling.
+# A product's columns are the query heads that share a key-value head.
 SUMS = gl.constexpr(gl.NVMMADistributedLayout([2, 0], [4, 1], [16, 8]))
 LEFT = gl.constexpr(gl.DotOperandLayout(0, SUMS.value, 2))
 RIGHT = gl.constexpr(gl.DotOperandLayout(1, SUMS.value, 2))
@@ -64,53 +64,7 @@ def _absorb(state: "State", scores: gl.tensor, values: gl.tensor, rate: gl.tenso
 
 
 @gluon.jit
-def no_keys(COLUMNS: gl.constexpr, WIDTH: gl.constexpr) -> "State":
-    """Within a segment the mass has equal rows, as few as a product can have."""
-    return (
-        gl.full([COLUMNS], NO_SCORE, gl.float32, gl.SliceLayout(0, RIGHT)),
-        gl.zeros([16, COLUMNS], gl.float32, SUMS),
-        gl.zeros([WIDTH, COLUMNS], gl.float32, SUMS),
-    )
-
-
-@gluon.jit
-def _values(ring: "Bundle", turn: gl.tensor) -> gl.tensor:
-    vs = ring[1]
-    return vs.index(turn % vs.shape[0]).permute((1, 0)).load(LEFT)
-
-
-@gluon.jit
-def _release(ring: "Bundle", turn: gl.tensor) -> None:
-    free = ring[3]
-    thread_barrier()
-    mbarrier.arrive(free.index(turn % free.shape[0]))
-
-
-@gluon.jit
-def walk_common(
-    state: "State",
-    ring: "Bundle",
-    turn: gl.tensor,
-    queries: gl.tensor,
-    behind: gl.tensor,
-    count: gl.tensor,
-    window: gl.tensor,
-    scale: gl.tensor,
-    CAP: gl.constexpr,
-) -> "State":
-    """Walk `count` blocks for all siblings at once."""
-    rate = scale * LOG2_E if CAP is None else LOG2_E
-    for block in range(count):
-        scores = _scores(ring, turn + block, queries)
-        seen = _seen(scores, behind - block * BLOCK, window, scale, CAP)
-        state = _absorb(state, seen, _values(ring, turn + block), rate)
-        _release(ring, turn + block)
-    return state
-
-
-@gluon.jit
-def walk_own(
-    state: "State",
+def walk_segment(
     ring: "Bundle",
     turn: gl.tensor,
     newest: "Bundle",
@@ -120,28 +74,35 @@ def walk_own(
     scale: gl.tensor,
     CAP: gl.constexpr,
 ) -> "State":
-    """Walk a segment's last `count` blocks for one sibling. The others' columns are not used.
-
-    One block's scores are found while the one before is absorbed.
-    """
+    """Walk `count` blocks. One's scores are found while the one before is absorbed."""
+    _, vs, _, free = ring
     queries, key, value = newest
+    STAGES: gl.constexpr = free.shape[0]
     WIDTH: gl.constexpr = queries.shape[0]
+    COLUMNS: gl.constexpr = queries.shape[1]
     rate = scale * LOG2_E if CAP is None else LOG2_E
+    state = (
+        gl.full([COLUMNS], NO_SCORE, gl.float32, gl.SliceLayout(0, RIGHT)),
+        gl.zeros([16, COLUMNS], gl.float32, SUMS),
+        gl.zeros([WIDTH, COLUMNS], gl.float32, SUMS),
+    )
     scores = _scores(ring, turn, queries)
     own = mma_v2(key[None, :].broadcast_to(BLOCK, WIDTH), queries, gl.zeros_like(scores))
     for _block in range(count - 1):
         seen = _seen(scores, behind, window, scale, CAP)
         scores = _scores(ring, turn + 1, queries)
-        state = _absorb(state, seen, _values(ring, turn), rate)
-        _release(ring, turn)
+        state = _absorb(state, seen, vs.index(turn % STAGES).permute((1, 0)).load(LEFT), rate)
+        thread_barrier()
+        mbarrier.arrive(free.index(turn % STAGES))
         behind -= BLOCK
         turn += 1
     window = gl.minimum(window, behind + 1)
     behind += shift_of(behind)
     scores = gl.where(gl.arange(0, BLOCK, gl.SliceLayout(1, SUMS))[:, None] == behind, own, scores)
     seen = _seen(scores, behind, window, scale, CAP)
+    values = vs.index(turn % STAGES).permute((1, 0)).load(LEFT)
     is_own = gl.arange(0, BLOCK, gl.SliceLayout(0, LEFT))[None, :] == behind
-    values = gl.where(is_own, value[:, None], _values(ring, turn))
-    top, mass, total = _absorb(state, seen, values, rate)
-    _release(ring, turn)
+    top, mass, total = _absorb(state, seen, gl.where(is_own, value[:, None], values), rate)
+    thread_barrier()
+    mbarrier.arrive(free.index(turn % STAGES))
     return gl.convert_layout(top, BY_HEAD), gl.max(mass, 0), total
