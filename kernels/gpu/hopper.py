@@ -130,6 +130,18 @@ def barriers(STAGES: gl.constexpr, READERS: gl.constexpr) -> "tuple[Any, Any]":
 
 
 @gluon.jit
+def release(free: gl.shared_memory_descriptor) -> None:
+    """Hand back a stage that was read into registers.
+
+    A barrier does not order such reads with the copy engine, which could overwrite them in flight.
+    A read that a finished warp-group product has used is over, and needs only an arrival.
+    """
+    fence_async_shared()
+    thread_barrier()
+    mbarrier.arrive(free)
+
+
+@gluon.jit
 def store_transposed(
     total: gl.tensor,  # [OUTPUTS, rows]
     target: "tuple[Any, ...]",

@@ -13,7 +13,7 @@ from triton.experimental.gluon.language.nvidia import hopper
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 
 from ..arithmetic import fma
-from ..hopper import OUTPUTS, barriers, ring_for, store_transposed, thread_barrier
+from ..hopper import OUTPUTS, barriers, release, ring_for, store_transposed, thread_barrier
 from ..launch import admit_next
 from ..matmul.kernel import place_of
 from .ring_hopper import factors_of, inputs_of, load_ring, own_of, unpacked_stretch, vectors_for
@@ -126,7 +126,7 @@ def _sum_fp8(
             x_scale = vector.load(gl.SliceLayout(0, LAYOUT))
             part = hopper.warpgroup_mma_wait(SPAN - 1 - step, deps=[parts[step]])
             if step == SPAN - 1:
-                mbarrier.arrive(free.index(stage))
+                release(free.index(stage))
             total = fma(part * x_scale[None, :], scale, total)
     return total
 

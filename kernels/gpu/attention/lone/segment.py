@@ -11,7 +11,7 @@ from triton.experimental.gluon.language.nvidia.hopper import mbarrier, mma_v2
 
 from ...arithmetic import LOG2_E, MASKED
 from ...formulas import grid_weights, power_of_two, soft_cap
-from ...hopper import thread_barrier
+from ...hopper import release
 from ..kernel import BLOCK, NO_SCORE
 
 # A product's columns are the query heads that share a key-value head.
@@ -92,8 +92,7 @@ def walk_segment(
         seen = _seen(scores, behind, window, scale, CAP)
         scores = _scores(ring, turn + 1, queries)
         state = _absorb(state, seen, vs.index(turn % STAGES).permute((1, 0)).load(LEFT), rate)
-        thread_barrier()
-        mbarrier.arrive(free.index(turn % STAGES))
+        release(free.index(turn % STAGES))
         behind -= BLOCK
         turn += 1
     window = gl.minimum(window, behind + 1)
@@ -103,6 +102,5 @@ def walk_segment(
     values = vs.index(turn % STAGES).permute((1, 0)).load(LEFT)
     is_own = gl.arange(0, BLOCK, gl.SliceLayout(0, LEFT))[None, :] == behind
     top, mass, total = _absorb(state, seen, gl.where(is_own, value[:, None], values), rate)
-    thread_barrier()
-    mbarrier.arrive(free.index(turn % STAGES))
+    release(free.index(turn % STAGES))
     return gl.convert_layout(top, BY_HEAD), gl.max(mass, 0), total
