@@ -1,6 +1,9 @@
 """A model's cache, as the scheduler sees it: every group at once, over one pool of blocks.
 
 A sequence can start only where all the groups can, and a span runs only if all can provide for it.
+
+*Twins* have the same prompt and start in the same step, as its rollouts do. The first computes it.
+Each other *borrows* even its last page, and computes just the last position, with the same bits.
 """
 
 from array import array
@@ -22,7 +25,10 @@ class CacheManager:
     def __init__(self, groups: Iterable[Group], blocks: int) -> None:
         self.pool = BlockPool(blocks)
         self._groups = _open_groups(list(groups), self.pool)
-        self._promised = 0  # blocks, to this step's sequences that are not ready
+        # The rest is of this step.
+        self._promised = 0  # blocks, to sequences that will take them only in the next
+        self._lenders: dict[tuple[bytes, tuple[int, ...]], Sequence] = {}  # by salt and tokens
+        self._borrowers: list[Sequence] = []
 
     def peak(self, length: int) -> int:
         """With this many blocks, a sequence of that length can always go on."""
@@ -38,14 +44,18 @@ class CacheManager:
 
     def open(self, sequence: Sequence) -> Claim | None:
         """Start a sequence as far on as possible, unless its known tokens would not fit."""
-        parent = self._find_start(sequence)
-        claims = [group.open(sequence, parent) for group in self._groups]
+        twin = self._find_twin(sequence)
+        parent = twin or self._find_start(sequence)
+        claims = [group.open(sequence, parent, borrows=bool(twin)) for group in self._groups]
         claim = Claim(sum(each.blocks for each in claims), all(each.ready for each in claims))
         if claim.blocks > self.pool.free - self._promised:
             self.close(sequence)
             return None
-        if not claim.ready:
+        if twin or not claim.ready:
             self._promised += claim.blocks
+        if twin:
+            sequence.progress.room = sequence.target
+            self._borrowers.append(sequence)
         return claim
 
     def grow(self, sequence: Sequence, count: int, step: Step) -> int:
@@ -65,11 +75,16 @@ class CacheManager:
         for group in self._groups:
             group.grow(sequence, stop, step)
         progress.room = blocks_for(stop) * BLOCK
+        if start + 1 < stop == len(sequence.tokens) and stop % BLOCK != 1:
+            self._lenders[sequence.salt, tuple(sequence.tokens)] = sequence
         return stop - start
 
     def finish(self, step: Step) -> None:
         for group in self._groups:
             group.finish(step)
+        self._lenders.clear()
+        while self._borrowers:
+            self._borrowers.pop().progress.room = 0
 
     def close(self, sequence: Sequence) -> None:
         for group in self._groups:
@@ -78,6 +93,20 @@ class CacheManager:
         progress.blocks = array("i")  # which tells forks that it is gone
         progress.computed = 0
         progress.room = 0
+
+    def _find_twin(self, sequence: Sequence) -> Sequence | None:
+        """If it has one to borrow from, set `computed`. A recurrent state cannot be borrowed."""
+        progress = sequence.progress
+        last = len(sequence.tokens) - 1
+        if not self._lenders or not progress.read_from == sequence.target - 1 == last:
+            return None
+        twin = self._lenders.get((sequence.salt, tuple(sequence.tokens)))
+        if not twin or any(group.inherited(twin, last) < last for group in self._groups):
+            return None
+        progress.computed = last
+        progress.keys = twin.progress.keys[: last // BLOCK]
+        progress.junctions = twin.progress.junctions
+        return twin
 
     def _find_start(self, sequence: Sequence) -> Sequence | None:
         """Set `computed`, short of any reading. Returns its parent, if it starts from that."""

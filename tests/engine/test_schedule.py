@@ -73,8 +73,11 @@ def test_every_position_is_read_once_from_its_own_prefix(world, late, seed):
     draw = random.Random(seed)
     world = LateMasks(draw, late, *world)
     expected = {}
+    prompt = [0] * 128
     for _ in range(8):
-        prompt = [0] * draw.choice([0, 64, 130, 192]) + draw.choices([0, 1], k=draw.randint(1, 68))
+        if draw.random() < 0.6:  # or else it may be a twin
+            tail = draw.choice([64, draw.randint(1, 68)])
+            prompt = [0] * draw.choice([0, 64, 130, 192]) + draw.choices([0, 1], k=tail)
         count = draw.randint(1, 70)
         salt = draw.choice([b"", b"", b"salt"])
         echo = draw.random() < 0.2
@@ -83,7 +86,7 @@ def test_every_position_is_read_once_from_its_own_prefix(world, late, seed):
         if not late and draw.random() < 0.3:
             sequence.pin(draw.randrange(len(prompt)))
         positions = list(range(sequence.progress.read_from, sequence.limit))
-        expected[sequence] = positions, prompt, count
+        expected[sequence] = positions, list(prompt), count
         for _ in range(draw.choice([0, 0, 1, 20])):
             world.step()
         if draw.random() < 0.2:
@@ -157,8 +160,10 @@ class Branching(Simulation):
 def test_forks_and_guesses_see_their_own_prefix_and_never_deadlock(world, seed):
     draw = random.Random(seed)
     world = Branching(draw, *world)
+    prompt = [0] * 128
     for _ in range(3):
-        prompt = [0] * draw.choice([0, 64, 130]) + draw.choices([0, 1], k=draw.randint(1, 70))
+        if draw.random() < 0.6:
+            prompt = [0] * draw.choice([0, 64, 130]) + draw.choices([0, 1], k=draw.randint(1, 70))
         world.found(prompt, revisits=draw.random() < 0.7)
     world.finish(world.families)
     assert world.rounds >= 6
@@ -382,9 +387,40 @@ def test_a_fork_starts_where_its_parent_stands_unless_that_is_overwritten(groups
 
 def test_sequences_that_start_together_compute_their_common_prefix_once():
     world = Simulation(blocks=20, slots=4, budget=1000)
-    for salt in b"", b"", b"other":
-        world.add([1] * 200, 5, salt)
-    assert [span.start for span in world.scheduler.schedule().spans] == [0, 192, 0]
+    for salt, last in (b"", 1), (b"", 2), (b"other", 1), (b"", 2):
+        world.add([1] * 199 + [last], 5, salt)
+    assert [span.start for span in world.scheduler.schedule().spans] == [0, 192, 0, 199]
+
+
+@pytest.mark.parametrize("late", [0, 0.5])
+@pytest.mark.parametrize("overlap", [False, True])
+@pytest.mark.parametrize("groups", [(FULL,), WINDOWED])
+@pytest.mark.parametrize("length", [2, 127, 128, 129, 150])
+def test_twins_compute_only_their_last_position_and_then_go_their_own_ways(
+    length, groups, overlap, late
+):
+    world = LateMasks(random.Random(length), late, 100, 8, 1000, overlap, groups)
+    twins = [world.add(text(0, length), 70 - 9 * index, revisits=True) for index in range(8)]
+    world.step()
+    assert world.computed == length + 7
+    world.finish(twins)
+    assert all(twin.tokens == continued(text(0, length), twin.limit + 1 - length) for twin in twins)
+    world.assert_nothing_leaked()
+
+
+def test_twins_go_on_sharing_a_last_page_that_is_full():
+    world = Simulation(blocks=20, slots=4, budget=1000)
+    for _ in range(4):
+        world.add(text(0, 128), 9)
+    world.step()
+    world.step()
+    assert world.scheduler.pool.used == 2 + 4
+
+
+def test_twins_are_let_in_only_with_room_for_a_page_of_their_own():
+    world = Simulation(blocks=5, slots=8, budget=1000)
+    world.finish([world.add(text(0, 100), 9) for _ in range(8)])
+    assert world.scheduler.preemptions == 0
 
 
 def test_the_youngest_is_preempted_and_is_first_to_resume():

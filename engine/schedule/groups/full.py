@@ -26,6 +26,7 @@ class Table:
     entries: list[Entry]
     published: int  # leading pages that have been offered to the prefix cache
     original: Entry | None = None  # a parent's partly filled entry, which the next one copies
+    borrowed: int | None = None  # a page whose entry is a twin's, until we must write it again
 
     @property
     def end(self) -> int:
@@ -59,7 +60,7 @@ class Full:
     def inherited(self, parent: Sequence, position: int) -> int:
         return position if self._tables[parent].first <= self._first(position // BLOCK) else 0
 
-    def open(self, sequence: Sequence, parent: Sequence | None) -> Claim:
+    def open(self, sequence: Sequence, parent: Sequence | None, borrows: bool) -> Claim:
         pages, rest = divmod(sequence.progress.computed, BLOCK)
         table = self._tables[sequence] = Table(self._first(pages), [], published=pages)
         if parent is None:
@@ -68,19 +69,28 @@ class Full:
         else:
             theirs = self._tables[parent]
             shared = theirs.entries[table.first - theirs.first : pages - theirs.first]
-            if rest:  # both sequences will write to this page, so each needs its own
+            if borrows:
+                shared.append(theirs.entries[pages - theirs.first])
+                table.borrowed = pages
+            elif rest:  # both sequences will write to this page, so each needs its own
                 table.original = theirs.entries[pages - theirs.first]
         self._pool.share(shared)
         self._append(sequence, table, shared)
         return Claim(self.need(sequence, sequence.target))
 
     def need(self, sequence: Sequence, stop: int) -> int:
-        missing = self._end(sequence, stop) - self._tables[sequence].end
+        table = self._tables[sequence]
+        is_borrowed = table.borrowed == sequence.progress.computed // BLOCK
+        missing = self._end(sequence, stop) - table.end + is_borrowed
         return max(missing, 0) * self._columns.width
 
     def grow(self, sequence: Sequence, stop: int, step: Step) -> None:
         table = self._tables[sequence]
         columns = self._columns
+        if table.borrowed == sequence.progress.computed // BLOCK:
+            table.borrowed = None
+            table.original = table.entries.pop()
+            self._copied.append(table.original)
         missing = range(table.end, self._end(sequence, stop))
         taken = [self._pool.take(columns.width) for _ in missing]
         self._append(sequence, table, taken)
@@ -123,7 +133,9 @@ class Full:
             keys = sequence.progress.keys
             extend_keys(keys, sequence.tokens, sequence.salt, final)
             for page in range(table.published, final):
-                self._pool.publish(table.entries[page - table.first], self._published, keys[page])
+                entry = table.entries[page - table.first]
+                if page != table.borrowed:  # its owner may not have finished with it
+                    self._pool.publish(entry, self._published, keys[page])
             table.published = final
 
     def _append(self, sequence: Sequence, table: Table, entries: list[Entry]) -> None:

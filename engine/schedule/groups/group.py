@@ -29,8 +29,11 @@ class GroupCache(Protocol):
     def inherited(self, parent: Sequence, position: int) -> int:
         """The last position, up to this one, at which a fork could start from its parent."""
 
-    def open(self, sequence: Sequence, parent: Sequence | None) -> Claim:
-        """Share what it needs to start at `progress.computed`, and take nothing."""
+    def open(self, sequence: Sequence, parent: Sequence | None, borrows: bool) -> Claim:
+        """Share what it needs to start at `progress.computed`, and take nothing.
+
+        If it borrows, this step fills the parent's last page, and ours is that one for the step.
+        """
 
     def need(self, sequence: Sequence, stop: int) -> int:
         """The blocks that `grow` would take."""

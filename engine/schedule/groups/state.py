@@ -76,7 +76,7 @@ class State:
         spare = self._spares.get(parent)
         return max([0, *(at for at in self._held[parent] if at <= position and at != spare)])
 
-    def open(self, sequence: Sequence, parent: Sequence | None) -> Claim:
+    def open(self, sequence: Sequence, parent: Sequence | None, borrows: bool) -> Claim:
         start = sequence.progress.computed
         held = self._held[sequence] = {}
         if parent is not None:

@@ -31,9 +31,9 @@ class Window(Full):
                 pages = page
         return pages
 
-    def open(self, sequence: Sequence, parent: Sequence | None) -> Claim:
+    def open(self, sequence: Sequence, parent: Sequence | None, borrows: bool) -> Claim:
         """What it passes pays for what it takes, unless others hold that too."""
-        whole = super().open(sequence, parent).blocks
+        whole = super().open(sequence, parent, borrows).blocks
         own = sum(len(entry.blocks) for entry in self._tables[sequence].entries if entry.users == 1)
         return Claim(min(whole, self.peak(sequence.target) - own))
 
