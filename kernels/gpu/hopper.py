@@ -130,18 +130,6 @@ def barriers(STAGES: gl.constexpr, READERS: gl.constexpr) -> "tuple[Any, Any]":
 
 
 @gluon.jit
-def release(free: gl.shared_memory_descriptor) -> None:
-    """Hand back a stage that was read into registers.
-
-    A barrier does not order such reads with the copy engine, which could overwrite them in flight.
-    A read that a finished warp-group product has used is over, and needs only an arrival.
-    """
-    fence_async_shared()
-    thread_barrier()
-    mbarrier.arrive(free)
-
-
-@gluon.jit
 def store_transposed(
     total: gl.tensor,  # [OUTPUTS, rows]
     target: "tuple[Any, ...]",
@@ -165,3 +153,15 @@ def store_transposed(
     targets = out + rows.to(gl.int64) * stride + columns
     real = (rows < m) & (columns < n // SHARE)
     gl.store(targets, gl.convert_layout(result.to(out.dtype.element_ty), RESULTS), real)
+
+
+@gluon.jit
+def release(free: gl.shared_memory_descriptor) -> None:
+    """Hand back a stage that was read into registers.
+
+    A barrier does not order such reads with the copy engine, which could overwrite them in flight.
+    A read that a finished warp-group product has used is over, and needs only an arrival.
+    """
+    fence_async_shared()
+    thread_barrier()
+    mbarrier.arrive(free)
