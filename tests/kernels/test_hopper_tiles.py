@@ -26,8 +26,11 @@ CASES = [
 
 @pytest.mark.hopper
 @pytest.mark.parametrize(("form", "tile"), CASES, ids=str)
-def test_a_tile_has_the_references_bits(form, tile):
-    """The inputs go round every ring, and end inside a stage."""
+def test_a_tile_has_the_references_bits_alone_and_in_a_crowd(form, tile):
+    """The inputs go round every ring, and end inside a stage.
+
+    A crowd finds the weights in the L2 cache, so a stage that is let go too soon is soon refilled.
+    """
     dtype = torch.float16 if "zeros" in form else torch.bfloat16
     ops = ops_for("cuda", dtype)
     inputs = 7040 if form in ("group", "token") else 6976
@@ -39,6 +42,9 @@ def test_a_tile_has_the_references_bits(form, tile):
     expected = ops.linear(x, weight)
     assert expected.isfinite().all() and expected.any()
     assert same_bits(tile(x, weight), expected)
+    crowd = ops.as_rows(x.repeat(200, 1))
+    expected = expected.repeat(200, 1).view(torch.int16)
+    assert all(tile(crowd, weight).view(torch.int16).equal(expected) for _ in range(100))
 
 
 @pytest.mark.parametrize(

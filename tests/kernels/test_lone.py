@@ -10,7 +10,16 @@ from harness import OneSequence, ints, noise, ops_for, rows_of, same_bits
 from kernel_checks import AttentionCase
 
 from isotoken.kernels.cache import lay_out
-from isotoken.kernels.ops import BLOCK, NO_WINDOW, BatchFormat, Heads, KvSpec, Spans, Tiling
+from isotoken.kernels.ops import (
+    BLOCK,
+    NO_WINDOW,
+    AttentionSpec,
+    BatchFormat,
+    Heads,
+    KvSpec,
+    Spans,
+    Tiling,
+)
 
 POSITIONS = [0, 1, 63, 64, 65, 300, 511, 512, 513, 1023, 1100, 9000]
 
@@ -86,3 +95,28 @@ def test_the_one_kernel_has_the_bits_of_the_three(heads, window, dtype, feature)
     for result, stored in lone:
         assert same_bits(result.nan_to_num(7), expected.nan_to_num(7))
         assert same_bits(stored.nan_to_num(7), cache.nan_to_num(7))
+
+
+@pytest.mark.hopper
+@pytest.mark.parametrize("tokens", [1, 256], ids=["lone", "whole"])
+def test_no_page_is_overwritten_while_it_is_being_read(tokens):
+    """Every span has the same 67 pages, which the L2 cache gives back as fast as can be."""
+    ops = ops_for("cuda")
+    heads = Heads(32, 8, 128)
+    ops.choose_attention([KvSpec(heads)])
+    count = 256 if tokens == 1 else 8
+    blocks = ints([[*range(1, 68), *range(68 + 5 * i, 73 + 5 * i)] for i in range(count)])
+    starts = ints([67 * BLOCK + 8] * count)
+    blocks = blocks[:, : (starts[0] + tokens - 1) // BLOCK + 1].ravel()
+    pool = OneSequence(ops, [KvSpec(heads)], range(blocks.max() + 1))
+    pool.arena.view(ops.dtype).normal_(generator=torch.Generator(ops.device).manual_seed(0))
+    spans = Spans(starts * 0, starts, starts * 0 + tokens, ints([0] * count * tokens), blocks)
+    apart = replace(ops.tiling(heads), crowd=10**6)
+    packer = BatchFormat(pool.layout, lambda _: apart, count, 8192)
+    batch = packer.batch_of(spans, count * tokens, ops.device)
+    assert bool(len(batch.tiles[heads].arrivals)) == (tokens == 1)
+    qkv = rows_of(ops, noise(0, count * tokens, 48 * 128))
+    job = qkv, None, None, pool.caches[0], batch, AttentionSpec(0.09)
+    results = (ops.self_attend(*job).view(torch.int16) for _ in range(300))
+    first = next(results)
+    assert first.any() and all(result.equal(first) for result in results)
