@@ -86,7 +86,7 @@ def test_choices_share_the_prompts_cache_even_without_prefix_caching(tiny_llama)
         steps = record_steps(llm)
         for _ in range(2):
             llm.generate(random_tokens(0, 650), SamplingParams(n=8, max_tokens=1))
-    assert sum(steps) == 2 * (650 + 7 * 10)
+    assert sum(steps) == 2 * (650 + 7)
 
 
 def test_a_cache_salt_keeps_prefixes_apart(llm):

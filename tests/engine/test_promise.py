@@ -193,6 +193,18 @@ def test_on_a_prefix_that_was_cached_by_decoding(start, quiet):
     assert [promised(result)] == alone(quiet, [(longer, params)])
 
 
+def test_as_one_of_a_prompts_rollouts(start, quiet):
+    llm = start()
+    llm.engine.overlap = True
+    fields = {"max_tokens": 8, "ignore_eos": True, "logprobs": 2}
+    prompts = [random_tokens(length, length) for length in (128, 150) for _ in range(3)]
+    twins = [(prompt, SamplingParams(seed=i, **fields)) for i, prompt in enumerate(prompts)]
+    results = generate(llm, twins)
+    assert [promised(result) for result in results] == alone(quiet, twins)
+    hits = [64, 128] if llm.engine.runner.layout.state_blocks else [127, 149]
+    assert [result.usage.cached_tokens for result in results[2::3]] == hits
+
+
 @pytest.mark.parametrize("overlap", [False, True])
 def test_after_preemption(start, quiet, expected, overlap):
     llm = start(kv_cache_tokens=TINY_LENGTH)
