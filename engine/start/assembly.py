@@ -34,7 +34,7 @@ _log = logging.getLogger(__name__)
 _OWN = {"model", "revision", "tokenizer", "chat_template", "spec_model", "device", "threads"}
 _OWN |= {"lora_modules"}  # only rank 0 reads adapters
 
-Chore = Callable[[], None]  # a little of start-up, which may be done between any two steps
+Chore = Callable[[], object]  # a little of start-up, which may be done between any two steps
 Postpone = Callable[[Chore], None]
 
 

@@ -68,6 +68,8 @@ def _start(
         parts = assemble(resolved, ranks=None, postpone=postpone)
     else:
         parts = _assemble_with_ranks(resolved, on_rank_lost)
+    if postpone and intake.grammars:
+        postpone(intake.grammars.prepare)
     _log.info(
         "Loaded %s on %s in %.1f s: %s, a cache of %d tokens, fingerprint %s",
         *(config.model, resolved.device, time.monotonic() - began),

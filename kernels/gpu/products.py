@@ -130,7 +130,8 @@ class Stopwatch:
                 product(x, weight, *more)
 
         self._last = graph = capture_graph(products, self._pool)
-        marks = [torch.cuda.Event(enable_timing=True) for _ in range(3)]
+        replays = 3 if len(x) <= _COMPUTE_BOUND else 2  # the first is not timed
+        marks = [torch.cuda.Event(enable_timing=True) for _ in range(replays)]
         for mark in marks:
             graph.replay()
             mark.record()

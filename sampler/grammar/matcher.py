@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
-from llguidance import LLExecutor, LLMatcher, LLParserLimits
+from llguidance import LLExecutor, LLMatcher, LLParserLimits, LLTokenizer
 from llguidance.numpy import fill_next_token_bitmask_par
 from numpy.typing import NDArray
 
@@ -91,8 +91,7 @@ class Grammars:
         self, pieces: Sequence[bytes], special: Collection[int], eos_ids: Collection[int], size: int
     ) -> None:
         self._arguments = pieces, special, eos_ids, size
-        padded = [*pieces[:size], *[b""] * (size - len(pieces))]
-        self._tokenizer = vocabulary(padded, special, eos_ids)
+        self._tokenizer: LLTokenizer | None = None
         self._words = -(-size // 32)
         self._problems: Cache[str] = Cache(_CHECKED)
         self._shared: Cache[_Shared] = Cache(_MOST_SHARED)
@@ -104,7 +103,15 @@ class Grammars:
             self._executor = LLExecutor(count)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Grammars, self._arguments
+        return _prepared, self._arguments
+
+    def prepare(self) -> LLTokenizer:
+        """The first grammar does this otherwise. It can hold the GIL for half a second."""
+        if self._tokenizer is None:
+            pieces, special, eos_ids, size = self._arguments
+            padded = [*pieces[:size], *[b""] * (size - len(pieces))]
+            self._tokenizer = vocabulary(padded, special, eos_ids)
+        return self._tokenizer
 
     def problem(self, grammar: Grammar) -> str:
         """Why a grammar cannot be served, or nothing. Waits while it compiles."""
@@ -175,7 +182,7 @@ class Grammars:
         return state._replace(trail=trail)
 
     def _compile(self, lark: str, limits: LLParserLimits) -> GrammarState:
-        matcher = compile_lark(self._tokenizer, lark, limits)
+        matcher = compile_lark(self.prepare(), lark, limits)
         warnings = matcher.get_grammar_warnings()  # each is about something that it would ignore
         [state] = self._states([matcher])
         return state._replace(error=state.error or "; ".join(warnings))
@@ -187,6 +194,13 @@ class Grammars:
         errors = [matcher.get_error() for matcher in matchers]
         masks[list(map(bool, errors))] = 0
         return list(map(GrammarState, matchers, masks, errors))
+
+
+def _prepared(*arguments: Any) -> Grammars:
+    """A server gets its copy while the engine loads, and so has the time."""
+    grammars = Grammars(*arguments)
+    grammars.prepare()
+    return grammars
 
 
 def _started(count: int, name: str) -> ThreadPoolExecutor:
