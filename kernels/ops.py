@@ -158,6 +158,9 @@ class Ops(Protocol):
         Among experts, a row goes to `chosen`.
         """
 
+    def choose_fusions(self, pairs: Sequence[tuple[Norm, Matrix]]) -> None:
+        """That of `linear_after_norm`, for the norms and weights that it will be given."""
+
     def zeros(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor: ...
 
     def new_rows(self, rows: int, width: int) -> Tensor:
@@ -225,6 +228,11 @@ class Ops(Protocol):
 
     def norm(self, residual: Tensor, update: Tensor | None, norm: Norm) -> Tensor:
         """Add `update` to `residual` in place, and return the sum, normed."""
+
+    def linear_after_norm(
+        self, residual: Tensor, update: Tensor | None, norm: Norm, weight: Matrix
+    ) -> tuple[Tensor, Tensor]:
+        """The residual, which may have moved, and `linear` of `norm`. It may be one kernel."""
 
     def rope_and_cache(
         self,

@@ -76,7 +76,12 @@ class Decoder:
         return own + [matrix for layer in self.layers for matrix in layer.matrices]
 
     def check(self, max_length: int, sizes: Sequence[int] | None, deterministic: bool) -> None:
-        """Nothing runs here but kernels, which have their own check."""
+        """Nothing runs here but kernels, whose check must still be told what could be fused."""
+        pairs = [(layer.before_mixer, layer.mixer.inputs) for layer in self.layers]
+        for layer in self.layers:
+            if isinstance(layer.feed_forward, Mlp):
+                pairs.append((layer.before_feed_forward, layer.feed_forward.up))
+        self.ops.choose_fusions(pairs)
 
     def can_be_captured(self, max_length: int, sizes: Sequence[int] | None) -> bool:
         return True
@@ -100,7 +105,7 @@ class Decoder:
             cache = caches[place]
             residual, update = self.through(layer, residual, update, own, cache, batch, routed)
         layer, place, own = last
-        mixed = self._mixed(layer, residual, update, caches[place], batch)
+        residual, mixed = self._mixed(layer, residual, update, caches[place], batch)
         return [residual, mixed] if own is None else [residual, mixed, self.ops.as_rows(own)]
 
     def through(
@@ -113,9 +118,9 @@ class Decoder:
         batch: Batch,
         routed: list[Tensor] | None,
     ) -> tuple[Tensor, Tensor]:
-        """One whole layer. Returns the residual, changed in place, and the update that it lacks."""
-        mixed = self._mixed(layer, residual, update, cache, batch)
-        return residual, self._rest_of(layer, residual, mixed, own, batch.slots, routed)
+        """One whole layer. Returns the residual, perhaps changed in place, and its next update."""
+        residual, mixed = self._mixed(layer, residual, update, cache, batch)
+        return self._rest_of(layer, residual, mixed, own, batch.slots, routed)
 
     def final(
         self,
@@ -126,7 +131,7 @@ class Decoder:
         """The head's input, for some rows of the trunk's results."""
         residual, mixed = hidden[:2]
         own = hidden[2] if self.own_inputs else None
-        update = self._rest_of(self.layers[-1], residual, mixed, own, slots, routed)
+        residual, update = self._rest_of(self.layers[-1], residual, mixed, own, slots, routed)
         return self.ops.norm(residual, update, self.final_norm)
 
     def logits(
@@ -145,8 +150,10 @@ class Decoder:
         update: Tensor | None,
         cache: Cache | States,
         batch: Batch,
-    ) -> Tensor:
-        return layer.mixer.mix(self.ops.norm(residual, update, layer.before_mixer), cache, batch)
+    ) -> tuple[Tensor, Tensor]:
+        mixer = layer.mixer
+        residual, x = self.ops.linear_after_norm(residual, update, layer.before_mixer, mixer.inputs)
+        return residual, mixer.mix(x, cache, batch)
 
     def _rest_of(
         self,
@@ -156,15 +163,15 @@ class Decoder:
         own: Tensor | None,
         slots: Tensor | None,
         routed: list[Tensor] | None,
-    ) -> Tensor:
-        """Add the layer's updates to the residual, but for the last, which is returned."""
+    ) -> tuple[Tensor, Tensor]:
+        """The residual with the layer's updates but for the last, and that one."""
         update = self._normed(layer.mixer.project(mixed), layer.after_mixer)
-        x = self.ops.norm(residual, update, layer.before_feed_forward)
-        update = layer.feed_forward.forward(x, residual, slots, routed)
+        norm = layer.before_feed_forward
+        residual, update = layer.feed_forward.forward(residual, update, norm, slots, routed)
         update = self._normed(update, layer.after_feed_forward)
         if layer.own_input is None or own is None:
-            return update
-        return layer.own_input.forward(residual, update, own)
+            return residual, update
+        return residual, layer.own_input.forward(residual, update, own)
 
     def _normed(self, update: Tensor, norm: Norm | None) -> Tensor:
         return update if norm is None else self.ops.norm(update, None, norm)

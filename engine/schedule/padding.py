@@ -8,13 +8,14 @@ from bisect import bisect_left
 
 
 class Ladder:
-    """8, multiples of 16 up to 128, then four rungs to each doubling, and eight from 1,024 on.
+    """1, 8, multiples of 16 up to 128, then four rungs to each doubling, and eight from 1,024 on.
 
-    A tensor core takes 8 rows in the time of one. Without them, the ladder starts lower.
+    A tensor core takes 8 rows in the time of one, but one row's norms can join its products.
+    Without tensor cores, the rungs between count too.
     """
 
     def __init__(self, most: int, tensor_cores: bool = True) -> None:
-        self.sizes = [8, 16] if tensor_cores else [1, 2, 4, 8, 16]
+        self.sizes = [1, 8, 16] if tensor_cores else [1, 2, 4, 8, 16]
         while (size := self.sizes[-1]) < most:
             doubling = 1 << (size.bit_length() - 1)
             self.sizes.append(size + max(16, doubling // (4 if size < 1024 else 8)))

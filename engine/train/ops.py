@@ -168,6 +168,11 @@ class TrainingOps:
             residual.copy_(total)
         return exact(kernel, partial(formulas.norm, norm), total, *affine)
 
+    def linear_after_norm(
+        self, residual: Tensor, update: Tensor | None, norm: Norm, weight: Matrix
+    ) -> tuple[Tensor, Tensor]:
+        return residual, self.linear(self.norm(residual, update, norm), weight)
+
     def self_attend(
         self,
         qkv: Tensor,

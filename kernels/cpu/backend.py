@@ -97,6 +97,9 @@ class CpuOps:
     ) -> None:
         """Nor is there one here."""
 
+    def choose_fusions(self, pairs: Sequence[tuple[Norm, Matrix]]) -> None:
+        """It has none."""
+
     def zeros(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
         # Fresh pages read as zero, and take no memory until they are written.
         pages = mmap.mmap(-1, math.prod(shape) * dtype.itemsize, flags=mmap.MAP_PRIVATE)
@@ -274,6 +277,11 @@ class CpuOps:
             residual.copy_(self._rounded(total * norm.residual_scale))
             update = None
         return self._norm(residual, update, norm)
+
+    def linear_after_norm(
+        self, residual: Tensor, update: Tensor | None, norm: Norm, weight: Matrix
+    ) -> tuple[Tensor, Tensor]:
+        return residual, self.linear(self.norm(residual, update, norm), weight)
 
     def _norm(self, residual: Tensor, update: Tensor | None, norm: Norm) -> Tensor:
         out = np.empty(residual.shape, np.float32)

@@ -40,6 +40,7 @@ from .arena import clear, page_bytes, pages
 from .attention import choice
 from .attention.rope import rope_and_cache
 from .epilogue import with_epilogue
+from .fusions import Fusions
 from .launch import aligned_copy, new_rows
 from .matmul_general import weights
 from .products import Products
@@ -56,6 +57,7 @@ class GpuOps:
         # Until the check has admitted better ones, the kernels are those that define the bits.
         self._attentions: dict[Heads, choice.Attention] = {}
         self._products = Products(self.dtype, self._deterministic, self.activate)
+        self._fusions = Fusions(self.dtype)
         if mode in TENSOR_CORES and self.arithmetic.name != mode:
             raise StartupError(
                 f"this GPU is sm_{gpu_capability(device)}, and the {mode} arithmetic needs "
@@ -99,6 +101,10 @@ class GpuOps:
     ) -> None:
         self._products.choose(uses, done, chosen)
         adapters.check(uses, self.dtype)
+
+    def choose_fusions(self, pairs: Sequence[tuple[Norm, Matrix]]) -> None:
+        if self._deterministic:
+            self._fusions.choose(pairs)
 
     def zeros(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
         return torch.zeros(shape, dtype=dtype, device=self.device)
@@ -210,6 +216,13 @@ class GpuOps:
 
     def norm(self, residual: Tensor, update: Tensor | None, norm: Norm) -> Tensor:
         return layers.norm(residual, update, norm)
+
+    def linear_after_norm(
+        self, residual: Tensor, update: Tensor | None, norm: Norm, weight: Matrix
+    ) -> tuple[Tensor, Tensor]:
+        if update is not None and (fused := self._fusions.best(len(residual), norm, weight)):
+            return fused(residual, update, norm, weight)
+        return residual, self.linear(self.norm(residual, update, norm), weight)
 
     def rope_and_cache(
         self,

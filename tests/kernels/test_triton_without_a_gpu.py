@@ -36,6 +36,7 @@ def test_every_kernel_compiles(architecture, version):
     assert {"_product", "_attend", "_merge_parts", "_scan", "cut", "_epilogue"} <= compiled
     assert {"_general_product", "_route", "_combine", "_quantise", "walk"} <= compiled
     hoppers = {"_attend_whole", "_attend_lone", "packed_product", "streamed_product"}
+    hoppers.add("product_after_norm")
     assert (hoppers <= compiled) == (architecture == "90")
 
 

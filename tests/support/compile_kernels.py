@@ -132,6 +132,17 @@ def launch_adapters():
         adapters.plan_for(rows, ops.dtype)(x, product, matrix)
 
 
+def launch_fusion():
+    """The widest that it takes, which must fit shared memory."""
+    from isotoken.kernels.gpu.matmul import after_norm_hopper
+
+    ops = ops_for("triton", torch.bfloat16)
+    ones = torch.ones(1536, dtype=torch.bfloat16)
+    weight = ops.pack(ones.repeat(250, 1), ones[:250], Epilogue("silu", gated=True))
+    assert after_norm_hopper.suits(weight)
+    after_norm_hopper.product(ones[None], ones[None], Norm(ones, 1e-6), weight)
+
+
 def launch_everything(dtype=torch.bfloat16):
     launch_layers("portable", Heads(6, 2, 24, cap=3.0), Epilogue("gelu_tanh", gated=True), True)
     launch_layers("deterministic", Heads(6, 2, 128, cap=50.0), Epilogue(cap=30.0), True)
@@ -156,7 +167,9 @@ if __name__ == "__main__":
     if capability in (80, 90):  # one with and one without the copy engine and chained launches
         launch_everything()
         launch_adapters()
-    if capability != 90:
+    if capability == 90:
+        launch_fusion()
+    else:
         launch_what_every_gpu_needs()
     if capability == 100:  # where an fp32 tile could become TF32
         launch_general("portable", ["group"])

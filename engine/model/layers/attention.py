@@ -65,6 +65,10 @@ class SelfAttention:
         return [self.qkv, self.out]
 
     @property
+    def inputs(self) -> Matrix:
+        return self.qkv
+
+    @property
     def mixed_width(self) -> int:
         return self.out.inputs
 
@@ -72,11 +76,10 @@ class SelfAttention:
     def cache_spec(self) -> KvSpec:
         return KvSpec(self.heads, self.scores.window, self.scores.sinks is not None)
 
-    def mix(self, x: Tensor, cache: Cache | States, batch: Batch) -> Tensor:
+    def mix(self, qkv: Tensor, cache: Cache | States, batch: Batch) -> Tensor:
         """Write the cache, and return what each row takes from the positions up to its own."""
         assert isinstance(cache, Cache)
         ops = self.ops
-        qkv = ops.linear(x, self.qkv)
         if self.whole_norms:
             qkv = self.whole_norms.apply(ops, self.shard, qkv)
         if self.clip:

@@ -32,11 +32,11 @@ class DeltaNet:
     def mixed_width(self) -> int:
         return self.out.inputs
 
-    def mix(self, x: Tensor, cache: Cache | States, batch: Batch) -> Tensor:
+    def mix(self, inputs: Tensor, cache: Cache | States, batch: Batch) -> Tensor:
         """Carry each span's state through its rows, and return what each row reads from it."""
         assert isinstance(cache, States)
         ops = self.ops
-        mixed = ops.delta_net(ops.linear(x, self.inputs), self.weights, cache, batch)
+        mixed = ops.delta_net(inputs, self.weights, cache, batch)
         return self.shard.join(ops, mixed, self.out.inputs)
 
     def project(self, mixed: Tensor) -> Tensor:

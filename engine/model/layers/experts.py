@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 
 from torch import Tensor
 
-from ....kernels.ops import Activation, Epilogue, Matrix, Ops, Router, Routing
+from ....kernels.ops import Activation, Epilogue, Matrix, Norm, Ops, Router, Routing
 from ..loader import ExpertNames, Loader
 from ..shard import Shard, Share
 from .mlp import Mlp, MlpSpec
@@ -34,10 +34,16 @@ class Experts:
         return [self.scorer, self.up, self.down, *shared, *gate]
 
     def forward(
-        self, x: Tensor, residual: Tensor, slots: Tensor | None, routed: list[Tensor] | None
-    ) -> Tensor:
-        """The residual's update."""
-        return self.run(x, self.route(x, slots, routed))
+        self,
+        residual: Tensor,
+        update: Tensor,
+        norm: Norm,
+        slots: Tensor | None,
+        routed: list[Tensor] | None,
+    ) -> tuple[Tensor, Tensor]:
+        """Like `Mlp.forward`."""
+        x = self.ops.norm(residual, update, norm)
+        return residual, self.run(x, self.route(x, slots, routed))
 
     def route(self, x: Tensor, slots: Tensor | None, routed: list[Tensor] | None) -> Routing:
         """`routed` gains the choices, and padding rows get no expert."""

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from ....kernels.ops import Activation, Epilogue, Matrix, Ops
+from ....kernels.ops import Activation, Epilogue, Matrix, Norm, Ops
 from ..loader import Loader
 from ..shard import Shard
 
@@ -22,16 +22,23 @@ class Mlp:
         return [self.up, self.down]
 
     def forward(
-        self, x: Tensor, residual: Tensor, slots: Tensor | None, routed: list[Tensor] | None
-    ) -> Tensor:
-        """The residual's update. It reads only `x`, which is the residual, normed."""
-        return self.shard.join(self.ops, self.own_columns(x), self.width)
+        self,
+        residual: Tensor,
+        update: Tensor,
+        norm: Norm,
+        slots: Tensor | None,
+        routed: list[Tensor] | None,
+    ) -> tuple[Tensor, Tensor]:
+        """The residual with its update, and the next update, which reads that sum, normed."""
+        residual, inner = self.ops.linear_after_norm(residual, update, norm, self.up)
+        return residual, self.shard.join(self.ops, self._down(inner), self.width)
 
     def own_columns(self, x: Tensor) -> Tensor:
-        """This rank's share of the update."""
-        ops = self.ops
-        inner = self.shard.join(ops, ops.linear(x, self.up), self.down.inputs)
-        return ops.linear(inner, self.down)
+        """This rank's share of the update, from the normed residual."""
+        return self._down(self.ops.linear(x, self.up))
+
+    def _down(self, inner: Tensor) -> Tensor:
+        return self.ops.linear(self.shard.join(self.ops, inner, self.down.inputs), self.down)
 
 
 @dataclass(frozen=True)

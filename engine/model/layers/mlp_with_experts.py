@@ -30,14 +30,20 @@ class MlpWithExperts:
         return [*self.mlp.matrices, *self.experts.matrices]
 
     def forward(
-        self, x: Tensor, residual: Tensor, slots: Tensor | None, routed: list[Tensor] | None
-    ) -> Tensor:
-        """The residual's update. Only the MLP reads `x`."""
+        self,
+        residual: Tensor,
+        update: Tensor,
+        norm: Norm,
+        slots: Tensor | None,
+        routed: list[Tensor] | None,
+    ) -> tuple[Tensor, Tensor]:
+        """Like `Mlp.forward`. Only the MLP uses `norm`."""
         ops = self.ops
-        dense = ops.norm(self.mlp.forward(x, residual, slots, routed), None, self.after_mlp)
+        residual, dense = self.mlp.forward(residual, update, norm, slots, routed)
+        dense = ops.norm(dense, None, self.after_mlp)
         routing = self.experts.route(ops.norm(residual, None, self.before_router), slots, routed)
         sparse = self.experts.run(ops.norm(residual, None, self.before_experts), routing)
-        return ops.as_rows(dense + ops.norm(sparse, None, self.after_experts))
+        return residual, ops.as_rows(dense + ops.norm(sparse, None, self.after_experts))
 
 
 @dataclass(frozen=True)
