@@ -318,7 +318,8 @@ def test_with_speculation(start, expected, speculation, overlap, changes):
     llm = start(**speculation, **changes)
     llm.engine.overlap = overlap
     assert alone(llm, probes()) == expected
-    assert among(llm, probes(), crowd(0, 25, max_tokens=70) + traffic.swelling(12)) == expected
+    others = crowd(0, 25, max_tokens=70) + traffic.swelling(12) + traffic.repeating()[:2]
+    assert among(llm, probes(), others) == expected
     stats = llm.engine.stats
     assert 5 < stats.accepted_guesses < stats.guesses
     assert stats.preemptions or "kv_cache_tokens" not in changes
