@@ -1,7 +1,8 @@
 """What Hopper's Gluon kernels share: rings that the copy engine fills, and a product's end.
 
 A copy's rows are at most 128 bytes wide. So a tensor is described as *chunks* of such columns, and
-one copy brings a whole tile.
+one copy brings a whole tile. Each stage has a barrier that says it is *full*, and one that says it
+is *free*. Weights that are paced first report to a third, that they have *come*.
 
 Importing this fails on a Triton whose Gluon has other names. Its callers then do without it.
 """
@@ -22,6 +23,10 @@ from .launch import processors, shared_bytes
 OUTPUTS = gl.constexpr(64)  # of a product, for each warp group
 _CHUNK_BYTES = 128
 _SPARE = 5 * 1024  # bytes of shared memory: for barriers, an epilogue and the driver
+# Bytes of weights for each program, as measured on an H100.
+_IN_FLIGHT = 64 * 1024
+_SMALL_IN_FLIGHT = 32 * 1024
+_SMALL_SHARE = 192 * 1024
 
 
 class Tiled(Protocol):
@@ -61,6 +66,16 @@ def tiles_of(tensor: Tensor, rows: int, height: int, depth: int) -> TensorDescri
 def stages_for(stage: int, together: int, taken: int = 0) -> int:
     """Of that many bytes, in a ring, if `together` programs share a processor."""
     return max(2, (shared_bytes() // together - _SPARE - taken) // stage)
+
+
+def pace_for(stage: int, count: int, programs: int) -> int:
+    """How many of its `count` stages of weights, of that many bytes, a program asks for at once.
+
+    If all filled their rings at once, the kernels still running would queue behind them for
+    microseconds. A small matrix has the time to come slowest.
+    """
+    is_small = programs <= processors() and count * stage <= _SMALL_SHARE
+    return max(1, (_SMALL_IN_FLIGHT if is_small else _IN_FLIGHT) // stage)
 
 
 def suits_chunks(inputs: int, itemsize: int) -> bool:
@@ -118,15 +133,25 @@ def load_tile(
 
 
 @gluon.jit
-def barriers(STAGES: gl.constexpr, READERS: gl.constexpr) -> "tuple[Any, Any]":
-    """For each stage of a ring, one that says it is full and one that says it is free."""
-    full = gl.allocate_shared_memory(gl.int64, [STAGES, 1], mbarrier.MBarrierLayout())
-    free = gl.allocate_shared_memory(gl.int64, [STAGES, 1], mbarrier.MBarrierLayout())
-    for stage in gl.static_range(STAGES):
-        mbarrier.init(full.index(stage), count=1)
-        mbarrier.init(free.index(stage), count=READERS)
+def barriers(COUNT: gl.constexpr, ARRIVALS: gl.constexpr) -> gl.shared_memory_descriptor:
+    """They must be in use to the kernel's end. Else their memory is reused, and they corrupt it."""
+    each = gl.allocate_shared_memory(gl.int64, [COUNT, 1], mbarrier.MBarrierLayout())
+    for index in gl.static_range(COUNT):
+        mbarrier.init(each.index(index), count=ARRIVALS)
     fence_async_shared()
-    return full, free
+    return each
+
+
+@gluon.jit
+def release(free: gl.shared_memory_descriptor) -> None:
+    """Hand back a stage that was read into registers.
+
+    A barrier does not order such reads with the copy engine, which could overwrite them in flight.
+    A read that a finished warp-group product has used is over, and needs only an arrival.
+    """
+    fence_async_shared()
+    thread_barrier()
+    mbarrier.arrive(free)
 
 
 @gluon.jit
@@ -153,15 +178,3 @@ def store_transposed(
     targets = out + rows.to(gl.int64) * stride + columns
     real = (rows < m) & (columns < n // SHARE)
     gl.store(targets, gl.convert_layout(result.to(out.dtype.element_ty), RESULTS), real)
-
-
-@gluon.jit
-def release(free: gl.shared_memory_descriptor) -> None:
-    """Hand back a stage that was read into registers.
-
-    A barrier does not order such reads with the copy engine, which could overwrite them in flight.
-    A read that a finished warp-group product has used is over, and needs only an arrival.
-    """
-    fence_async_shared()
-    thread_barrier()
-    mbarrier.arrive(free)

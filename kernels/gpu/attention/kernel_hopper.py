@@ -198,7 +198,8 @@ def _attend_whole(
     spread: gl.constexpr = gl.BlockedLayout([1, 4], [2, 16], [4, 1], [1, 0])
     ones = gl.full([ONES, BLOCK], 1, keys.dtype, spread)
     ones = gl.allocate_shared_memory(keys.dtype, [ONES, BLOCK], ks.layout, ones)
-    full, free = barriers(STAGES, 2)
+    full = barriers(STAGES, 1)
+    free = barriers(STAGES, 2)
     wait()
     if needed:
         ring = (ks, vs, full, free)

@@ -19,6 +19,7 @@ from ..hopper import (
     OUTPUTS,
     barriers,
     load_tile,
+    pace_for,
     ring_for,
     store_transposed,
     suits_chunks,
@@ -33,9 +34,11 @@ _MOST_INPUTS = 1536  # whose weights fit shared memory
 
 
 @gluon.jit
-def _load(shared: "tuple[Any, ...]") -> None:
+def _load(shared: "tuple[Any, ...]", pace: gl.tensor) -> None:
     w, ws, full, column = shared
     for index in range(full.shape[0]):
+        if index >= pace:
+            mbarrier.wait(full.index(index - pace), 0)
         mbarrier.expect(full.index(index), w.block_type.nbytes)
         load_tile(w, (), column, index, full.index(index), ws.index(index))
 
@@ -83,7 +86,7 @@ def _multiply(
     store_transposed(total, target, 0, column, bias, EPILOGUE)
 
 
-@gluon.jit
+@gluon.jit(do_not_specialize=["pace"])
 def product_after_norm(
     residual: gl.tensor,
     update: gl.tensor,
@@ -94,6 +97,7 @@ def product_after_norm(
     bias: gl.tensor,
     out: gl.tensor,
     n: gl.tensor,
+    pace: gl.tensor,
     EPILOGUE: gl.constexpr,
     WIDTH: gl.constexpr,
     LANES: gl.constexpr,
@@ -102,11 +106,11 @@ def product_after_norm(
     STAGES: gl.constexpr = (WIDTH + _DEPTH - 1) // _DEPTH
     ws = ring_for(w, STAGES)
     xs = gl.allocate_shared_memory(w.dtype, [_ROWS, LANES], ws.layout)
-    shared = w, ws, barriers(STAGES, 1)[0], gl.program_id(0) * OUTPUTS
+    shared = w, ws, barriers(STAGES, 1), gl.program_id(0) * OUTPUTS
     row = residual, update, gain, eps, new
     target = out, 1, n, 0
     gl.warp_specialize(
-        [(_multiply, (shared, xs, row, target, bias, EPILOGUE, WIDTH)), (_load, (shared,))],
+        [(_multiply, (shared, xs, row, target, bias, EPILOGUE, WIDTH)), (_load, (shared, pace))],
         [1],
         [24],
     )
@@ -120,10 +124,13 @@ def suits(weight: Matrix) -> bool:
 def product(residual: Tensor, update: Tensor, norm: Norm, weight: Matrix) -> tuple[Tensor, Tensor]:
     new = new_rows(residual, 1, weight.inputs)
     out = new_rows(residual, 1, weight.results)
-    product_after_norm[(triton.cdiv(weight.outputs, OUTPUTS.value),)](
+    programs = triton.cdiv(weight.outputs, OUTPUTS.value)
+    stage = OUTPUTS.value * _DEPTH.value * residual.itemsize
+    pace = pace_for(stage, triton.cdiv(weight.inputs, _DEPTH.value), programs)
+    product_after_norm[(programs,)](
         *(residual, update, norm.gain, norm.eps, new),
         tiles_of(weight.data, weight.outputs, OUTPUTS.value, _DEPTH.value),
-        *(weight.bias, out, weight.outputs, weight.epilogue, weight.inputs),
+        *(weight.bias, out, weight.outputs, pace, weight.epilogue, weight.inputs),
         max(1024, triton.next_power_of_2(weight.inputs)),  # a run for every thread
         **options(num_warps=4, maxnreg=128),
     )

@@ -19,6 +19,7 @@ from ..hopper import (
     OUTPUTS,
     barriers,
     load_tile,
+    pace_for,
     ring_for,
     stages_for,
     store_transposed,
@@ -29,18 +30,45 @@ from ..hopper import (
 from ..launch import admit_next, is_hopper, new_rows, options, wait
 from .kernel import place_of, readable_rows
 
+# Up to so many bytes, the weights that do not fit the rings are brought into the L2 cache early.
+_FETCHED = 8 * 2**20
+
 
 @gluon.jit
-def _load(shared: "tuple[Any, ...]") -> None:
+def _fetch_rest(rest: "tuple[Any, ...]", column: gl.tensor) -> None:
+    """Bring the last `size` bytes of our rows of weights into the L2 cache."""
+    data, width, outputs, size = rest
+    if size > 0:
+        rows = column + gl.arange(0, OUTPUTS, gl.BlockedLayout([2], [32], [1], [0]))
+        starts = data.to(gl.int64) + gl.minimum(rows + 1, outputs) * width - size
+        FETCH: gl.constexpr = "cp.async.bulk.prefetch.L2.global [$1], $2; mov.u32 $0, 0;"
+        gl.inline_asm_elementwise(FETCH, "=r,l,r", [starts, size + 0 * rows], gl.int32, False, 1)
+
+
+@gluon.jit
+def _load(
+    shared: "tuple[Any, ...]",
+    come: gl.shared_memory_descriptor,
+    pace: gl.tensor,
+    rest: "tuple[Any, ...]",
+) -> None:
     x, xs, w, ws, full, free, row, column, count = shared
     STAGES: gl.constexpr = full.shape[0]
     BYTES: gl.constexpr = x.block_type.nbytes + w.block_type.nbytes
     early = gl.minimum(count, STAGES)
     for index in range(early):
-        mbarrier.expect(full.index(index), BYTES)
-        load_tile(w, (), column, index, full.index(index), ws.index(index))
+        if index >= pace:
+            mbarrier.wait(come.index(index - pace), 0)
+        if index + pace < early:
+            mbarrier.expect(come.index(index), w.block_type.nbytes)
+            load_tile(w, (), column, index, come.index(index), ws.index(index))
+        else:
+            mbarrier.expect(full.index(index), BYTES)
+            load_tile(w, (), column, index, full.index(index), ws.index(index))
+    _fetch_rest(rest, column)
     wait()
     for index in range(early):
+        mbarrier.expect(full.index(index), x.block_type.nbytes, pred=index + pace < early)
         load_tile(x, (), row, index, full.index(index), xs.index(index))
     for index in range(early, count):
         stage = index % STAGES
@@ -73,7 +101,7 @@ def _multiply(
     store_transposed(total, target, row, column, bias, EPILOGUE)
 
 
-@gluon.jit(do_not_specialize=["m"])
+@gluon.jit(do_not_specialize=["m", "pace", "rest"])
 def streamed_product(
     x: gl.tensor,
     w: gl.tensor,
@@ -83,17 +111,21 @@ def streamed_product(
     n: gl.tensor,
     count: gl.tensor,
     stride: gl.tensor,
+    pace: gl.tensor,
+    data: gl.tensor,  # of the weights
+    width: gl.tensor,  # in bytes
+    rest: gl.tensor,
     EPILOGUE: gl.constexpr,
     STAGES: gl.constexpr,
 ) -> None:
     admit_next()
     row, column = place_of(gl.program_id(0), m, n, x.block_type.shape[1], OUTPUTS)
-    full, free = barriers(STAGES, 1)
+    full = barriers(STAGES, 1)
+    free = barriers(STAGES, 1)
     shared = x, ring_for(x, STAGES), w, ring_for(w, STAGES), full, free, row, column, count
     target = out, m, n, stride
-    gl.warp_specialize(
-        [(_multiply, (shared, target, bias, EPILOGUE)), (_load, (shared,))], [1], [24]
-    )
+    loading = shared, barriers(STAGES, 1), pace, (data, width, n, rest)
+    gl.warp_specialize([(_multiply, (shared, target, bias, EPILOGUE)), (_load, loading)], [1], [24])
 
 
 @dataclass(frozen=True)
@@ -108,10 +140,16 @@ class Tile:
         n = weight.outputs
         out = new_rows(x, m, weight.results)
         stages = stages_for(self.depth * (self.rows + self.columns) * x.itemsize, self.together)
-        streamed_product[(triton.cdiv(m, self.rows) * triton.cdiv(n, self.columns),)](
+        programs = triton.cdiv(m, self.rows) * triton.cdiv(n, self.columns)
+        count = triton.cdiv(k, self.depth)
+        pace = pace_for(self.depth * self.columns * x.itemsize, count, programs)
+        is_fetched = m <= self.rows and weight.data.nbytes <= _FETCHED
+        rest = is_fetched * max(k - stages * self.depth, 0) * x.itemsize
+        streamed_product[(programs,)](
             tiles_of(x, readable_rows(x), self.rows, self.depth),
             tiles_of(weight.data, n, self.columns, self.depth),
-            *(weight.bias, out, m, n, triton.cdiv(k, self.depth), out.stride(0)),
+            *(weight.bias, out, m, n, count, out.stride(0)),
+            *(pace, weight.data, k * x.itemsize, rest),
             *(weight.epilogue, stages),
             **options(num_warps=4, maxnreg=max(48, 32 + self.rows // 2)),
         )

@@ -153,7 +153,7 @@ def _multiply(
     store_transposed(total, target, row, column + HALF * OUTPUTS, bias, EPILOGUE)
 
 
-@gluon.jit(do_not_specialize=["m"])
+@gluon.jit(do_not_specialize=["m", "pace"])
 def packed_product(
     x: gl.tensor,
     w: gl.tensor,
@@ -169,6 +169,7 @@ def packed_product(
     stride: gl.tensor,
     scale_stride: gl.tensor,
     x_scale_stride: gl.tensor,
+    pace: gl.tensor,
     FORM: gl.constexpr,
     EPILOGUE: gl.constexpr,
     STAGES: gl.constexpr,
@@ -187,8 +188,10 @@ def packed_product(
         (scales, vectors_for(scales, VECTORS)),
         () if zeros is None else (zeros, vectors_for(zeros, VECTORS)),
     )
-    full, free = barriers(STAGES, COLUMNS // OUTPUTS)
+    full = barriers(STAGES, 1)
+    free = barriers(STAGES, COLUMNS // OUTPUTS)
     shared = feeds, full, free, row, column, count
+    loading = barriers(STAGES, 1), pace, scale_stride, x_scale_stride
     target = out, m, n, stride
     # Only the loader waits for the kernel before. The others store nothing until it has fed them.
     if RELAY:
@@ -197,12 +200,12 @@ def packed_product(
         sums = gl.zeros([OUTPUTS, ROWS], gl.float32, spread)
         stored: gl.constexpr = gl.NVMMASharedLayout(4 * ROWS, 32, rank=2)
         sums = gl.allocate_shared_memory(gl.float32, sums.shape, stored, sums)
-        baton = sums, barriers(LEGS, 1)[0]
+        baton = sums, barriers(LEGS, 1)
         gl.warp_specialize(
             [
                 (_relay, (shared, target, baton, factors, bias, 0, FORM, EPILOGUE)),
                 (_relay, (shared, target, baton, factors, bias, 1, FORM, EPILOGUE)),
-                (load_ring, (shared, scale_stride, x_scale_stride, FORM)),
+                (load_ring, (shared, loading, FORM)),
             ],
             [4, 1],
             [REGISTERS, 24],
@@ -211,7 +214,7 @@ def packed_product(
         gl.warp_specialize(
             [
                 (_multiply, (shared, target, factors, bias, 0, FORM, EPILOGUE)),
-                (load_ring, (shared, scale_stride, x_scale_stride, FORM)),
+                (load_ring, (shared, loading, FORM)),
             ],
             [1],
             [24],
@@ -221,7 +224,7 @@ def packed_product(
             [
                 (_multiply, (shared, target, factors, bias, 0, FORM, EPILOGUE)),
                 (_multiply, (shared, target, factors, bias, 1, FORM, EPILOGUE)),
-                (load_ring, (shared, scale_stride, x_scale_stride, FORM)),
+                (load_ring, (shared, loading, FORM)),
             ],
             [4, 1],
             [REGISTERS, 24],

@@ -29,22 +29,20 @@ def vectors_for(source: gl.tensor, COUNT: gl.constexpr) -> gl.shared_memory_desc
 @gluon.jit
 def _load_weights(
     feeds: "tuple[Feed, ...]",
-    full: gl.shared_memory_descriptor,
+    barrier: gl.shared_memory_descriptor,  # one for each stage
     index: gl.tensor,
     column: gl.tensor,
     scale_stride: gl.tensor,
+    MORE: gl.constexpr,  # bytes for the barrier to expect
     FORM: gl.constexpr,
 ) -> None:
-    xs, ws, x_scales, scales, zeros = feeds
+    xs, ws, _, scales, zeros = feeds
     DEPTH: gl.constexpr = xs[1].shape[2]
     RUNS: gl.constexpr = DEPTH // FORM.run
-    stage = index % full.shape[0]
-    done = full.index(stage)
+    stage = index % barrier.shape[0]
+    done = barrier.index(stage)
     SCALES: gl.constexpr = RUNS * (scales[0].block_type.nbytes + (VECTOR if len(zeros) else 0))
-    X_SCALES: gl.constexpr = (
-        DEPTH // STRETCH * x_scales[0].block_type.nbytes if len(x_scales) else 0
-    )
-    mbarrier.expect(done, xs[0].block_type.nbytes + ws[0].block_type.nbytes + SCALES + X_SCALES)
+    mbarrier.expect(done, ws[0].block_type.nbytes + SCALES + MORE)
     load_tile(ws[0], (), column, index, done, ws[1].index(stage))
     for run in gl.static_range(RUNS):
         at = column
@@ -56,25 +54,30 @@ def _load_weights(
 
 
 @gluon.jit
-def load_ring(
-    shared: "tuple[Any, ...]",
-    scale_stride: gl.tensor,
-    x_scale_stride: gl.tensor,
-    FORM: gl.constexpr,
-) -> None:
+def load_ring(shared: "tuple[Any, ...]", loading: "tuple[Any, ...]", FORM: gl.constexpr) -> None:
     feeds, full, free, row, column, count = shared
+    come, pace, scale_stride, x_scale_stride = loading
     xs = feeds[0]
     x_scales = feeds[2]
     STAGES: gl.constexpr = full.shape[0]
     SPAN: gl.constexpr = xs[1].shape[2] // STRETCH
-    for index in range(gl.minimum(count, STAGES)):  # no kernel writes a weight, so none is awaited
-        _load_weights(feeds, full, index, column, scale_stride, FORM)
+    X_SCALES: gl.constexpr = SPAN * x_scales[0].block_type.nbytes if len(x_scales) else 0
+    INPUTS: gl.constexpr = xs[0].block_type.nbytes + X_SCALES
+    early = gl.minimum(count, STAGES)
+    for index in range(early):  # no kernel writes a weight, so none is awaited
+        if index >= pace:
+            mbarrier.wait(come.index(index - pace), 0)
+        if index + pace < early:
+            _load_weights(feeds, come, index, column, scale_stride, 0, FORM)
+        else:
+            _load_weights(feeds, full, index, column, scale_stride, INPUTS, FORM)
     wait()
     for index in range(count):
         stage = index % STAGES
+        mbarrier.expect(full.index(stage), INPUTS, pred=index + pace < early)
         if index >= STAGES:
             mbarrier.wait(free.index(stage), index // STAGES & 1 ^ 1)
-            _load_weights(feeds, full, index, column, scale_stride, FORM)
+            _load_weights(feeds, full, index, column, scale_stride, INPUTS, FORM)
         load_tile(xs[0], (), row, index, full.index(stage), xs[1].index(stage))
         for step in gl.static_range(SPAN if len(x_scales) else 0):
             at = (index * SPAN + step) * x_scale_stride + row

@@ -10,7 +10,15 @@ from torch import Tensor
 from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
 from ...tensors import Matrix
-from ..hopper import OUTPUTS, registers_for, stages_for, suits_chunks, tiles_of, worth_timing
+from ..hopper import (
+    OUTPUTS,
+    pace_for,
+    registers_for,
+    stages_for,
+    suits_chunks,
+    tiles_of,
+    worth_timing,
+)
 from ..launch import is_hopper, new_rows, options
 from ..matmul.kernel import readable_rows
 from .inputs import quantised_inputs
@@ -61,13 +69,16 @@ class Tile:
         stage += depth // form.run * VECTOR.value * (form.scale_bytes + (zeros is not None))
         stage += 0 if x_scales is None else self.span * vector * x_scales.itemsize
         stages = stages_for(stage, self.together, taken=self.relay * 8 * self.rows * self.columns)
-        packed_product[(triton.cdiv(m, self.rows) * (n // self.columns),)](
+        programs = triton.cdiv(m, self.rows) * (n // self.columns)
+        count = triton.cdiv(k, depth)
+        packed_product[(programs,)](
             tiles_of(x, readable_rows(x), self.rows, depth),
             tiles_of(data, len(data), self.columns, words),
             _vectors(x_scales, vector, torch.float32),
             *(_vectors(scales, VECTOR.value), _vectors(zeros, VECTOR.value), factors, weight.bias),
-            *(out, m, n, triton.cdiv(k, depth), out.stride(0), scale_stride),
+            *(out, m, n, count, out.stride(0), scale_stride),
             0 if x_scales is None else x_scales.stride(0),
+            pace_for(self.columns * words * data.itemsize, count, programs),
             *(form, weight.epilogue, stages, registers_for(each, groups), self.relay),
             **options(num_warps=4, maxnreg=each),
         )

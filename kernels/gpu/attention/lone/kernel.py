@@ -146,7 +146,8 @@ def _attend_lone(
 ) -> None:
     admit_next()
     plan = tiles, gl.load(used + 1) * SHAPE.kv, blocks + column, step, window
-    full, free = barriers(STAGES, 1)
+    full = barriers(STAGES, 1)
+    free = barriers(STAGES, 1)
     ring = ring_for(key_pages, STAGES), ring_for(value_pages, STAGES), full, free
     rows = qkv, stride, out, parts, arrivals
     cache = keys, values, block_stride
