@@ -125,7 +125,9 @@ def main(model: str = "llama-8b", runs: int = 3) -> None:
         report_json(llm, runs)
         report_guesses(llm, runs)
         ours = beams(llm, runs)
-    print(f"{WIDTH} beams: {ours:.3f} s", flush=True)
+        llm.engine.overlap = False
+        waiting = beams(llm, runs)
+    print(f"{WIDTH} beams: {ours:.3f} s, or {waiting:.3f} if each step is waited for", flush=True)
     theirs = transformers_beams(model, runs)
     print(f"transformers takes {theirs:.3f} s, {theirs / ours:.2f} times as long")
 

@@ -43,7 +43,10 @@ class Engine:
         self.fingerprint = resident.provenance.fingerprint
         self.speculator = speculator
         self.adapters = Adapters(runner)
-        self._kit = Toolkit(intake.tokenizer, intake.vocabulary, intake.grammars, speculator)
+        has_states = runner.layout.state_blocks > 0
+        self._kit = Toolkit(
+            intake.tokenizer, intake.vocabulary, intake.grammars, speculator, has_states
+        )
         self.overlap = runner.overlaps  # launch each step before collecting the last
         self._prefix_caching = prefix_caching
         self._totals: Counter[str] = Counter()
@@ -62,6 +65,7 @@ class Engine:
         self._in_flight: Launched | None = None  # read, but not collected
         self._silent: set[int] = set()  # requests with no token yet
         self._constrained: set[int] = set()  # requests that may need masks
+        self._searches: dict[int, Task] = {}  # of the requests with beams
         self.milestones = Milestones()  # of the last step
         self.adapters.reset()
         if self.speculator:
@@ -127,6 +131,8 @@ class Engine:
         self._silent.add(request.id)
         if request.constrained:
             self._constrained.add(request.id)
+        if request.sampling.beam_width > 1:
+            self._searches[request.id] = task
         self._owners |= dict.fromkeys(task.sequences, task)
         if adapter is None:
             self._queue(task)
@@ -140,6 +146,7 @@ class Engine:
         self.adapters.release(request_id)
         self._silent.discard(request_id)
         self._constrained.discard(request_id)
+        self._searches.pop(request_id, None)
         for sequence in self._sequences.pop(request_id, ()):
             self._release(sequence)
 
@@ -213,10 +220,9 @@ class Engine:
         if self.speculator:
             self.speculator.guess(len(self._scheduler.running))
         step = self._scheduler.schedule()
+        step.rounds.extend(task.round for task in self._searches.values() if task.round)
         for sequence in step.admitted:
-            task = self._owners[sequence]
-            slot = self.adapters.slot_of(task.request.id)
-            self.runner.admit(sequence, task.sampling(sequence), slot)
+            self._set_up_slot(sequence)
         for sequence in step.started:
             if sequence is (task := self._owners[sequence]).sequences[0]:
                 self.milestones.scheduled[task.request.id] = task.cached_tokens
@@ -224,6 +230,11 @@ class Engine:
         if step.spans:
             self._totals["steps"] += 1
             self._trunk = self.runner.launch(step)
+
+    def _set_up_slot(self, sequence: Sequence) -> None:
+        task = self._owners[sequence]
+        sequence.rewritten = False
+        self.runner.admit(sequence, task.sampling(sequence), self.adapters.slot_of(task.request.id))
 
     def _read(self) -> None:
         if self._trunk is None:
@@ -247,6 +258,8 @@ class Engine:
         self._in_flight = None
         if in_flight is None:
             return
+        if self._trunk is not None:
+            self._trunk.tell_rounds()
         generated = 0
         for span, readings in self._masks.valid(in_flight.collect()):
             # It has no owner if it ended while this step ran.
@@ -284,6 +297,8 @@ class Engine:
                 own[sequence] = None
                 self._owners[sequence] = task
                 self._scheduler.update(sequence)
+                if sequence.rewritten:
+                    self._set_up_slot(sequence)
 
     def _updates(self) -> list[Update]:
         touched = self._touched

@@ -190,7 +190,8 @@ class Ops(Protocol):
     def caches(self, layout: Layout, arena: Tensor) -> list[Cache | States]:
         """Each layer's view of `arena`, which is uint8 [blocks, `layout.block_bytes`]."""
 
-    def copy_block(self, arena: Tensor, source: int, target: int) -> None: ...
+    def copy_blocks(self, arena: Tensor, sources: Tensor, targets: Tensor) -> None:
+        """Both are int32, on the device. A block that is in both must be its own source."""
 
     def clear_blocks(self, arena: Tensor, blocks: Tensor) -> None:
         """`blocks` are int32, on the device."""

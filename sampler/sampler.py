@@ -142,6 +142,11 @@ class Sampler:
         drawable = self._vocabulary.drawable
         self._ops.read(logits, self._settings, self.history, rows, out, drawable, plain)
 
+    def likeliest(self, rows: Tensor, count: int) -> tuple[Tensor, Tensor]:
+        """Still on the device: the last run's likeliest tokens in some rows, and their logprobs."""
+        out = _views(self._out, self._out.view(torch.float32))
+        return out.tokens[rows, 1 : 1 + count], out.logprobs[rows, 1 : 1 + count]
+
     def fetch(self, slots: Ints) -> Fetched:
         data = self._out[: len(slots)].to("cpu", non_blocking=True, copy=True)
         return Fetched(data, self._host.logprobs[slots])

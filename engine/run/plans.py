@@ -1,7 +1,7 @@
 """What a runner is told to do, as plain data that can be sent to another rank."""
 
 from array import array
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
 import numpy as np
@@ -10,6 +10,7 @@ from ...kernels.ops import BLOCK, NO_ADAPTER, PENDING, Ints, Layout, Spans, Stat
 from ...sampler.params import Sampling
 from ..adapters.adapter import Pair
 from ..schedule.sequence import Sequence, Span, Step
+from .rounds import Rounds
 
 
 @dataclass(frozen=True)
@@ -33,11 +34,12 @@ class WriteAdapter:
 
 @dataclass(frozen=True)
 class Compute:
-    """Run the trunk, after clearing some blocks and then copying some (source, target)."""
+    """Run the trunk, after clearing some blocks, copying some, and deciding some beams' rounds."""
 
     clears: Ints
-    copies: list[tuple[int, int]]
+    copies: Ints  # [2, _] sources and targets, which have no block in common
     spans: Spans
+    rounds: tuple[Rounds, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -58,7 +60,7 @@ def admit_slot(sequence: Sequence, sampling: Sampling, adapter: int) -> AdmitSlo
     return AdmitSlot(slot, sampling, list(sequence.tokens), sequence.prompt_length, adapter)
 
 
-def compute(step: Step, layout: Layout) -> Compute:
+def compute(step: Step, layout: Layout, rounds: Iterable[Rounds] = ()) -> Compute:
     """This runs on every step, so a span that only takes its last draw makes few calls."""
     columns = layout.columns
     runs = list[int | None]()  # each span's slot, start and stop
@@ -79,7 +81,7 @@ def compute(step: Step, layout: Layout) -> Compute:
     slots, starts, stops = np.array(runs, np.int32).reshape(-1, 3).T.copy()
     states = _states(step, layout.state_blocks) if layout.state_blocks else None
     spans = Spans(slots, starts, stops - starts, _ints(tokens), _ints(blocks), states)
-    return Compute(_ints(step.clears), step.copies, spans)
+    return Compute(_ints(step.clears), _copies(step), spans, tuple(rounds))
 
 
 def read(spans: list[Span], masks: Mapping[Sequence, list[Ints]]) -> Read:
@@ -93,6 +95,14 @@ def read(spans: list[Span], masks: Mapping[Sequence, list[Ints]]) -> Read:
             placed.update(zip(range(first, end), masks[sequence], strict=False))
     settled = np.array([len(span.sequence.tokens) for span in spans], np.int32)
     return Read(np.array([span.read_from for span in spans], np.int32), settled, placed)
+
+
+def _copies(step: Step) -> Ints:
+    """They are made at once, so a copy of a copy is one of the original."""
+    sources: dict[int, int] = {}
+    for source, target in step.copies:
+        sources[target] = sources.get(source, source)
+    return np.array([list(sources.values()), list(sources)], np.int32)
 
 
 def _states(step: Step, blocks: int) -> StateSpans:

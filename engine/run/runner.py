@@ -7,7 +7,7 @@ vocabulary is gigabytes. Between the two, the host has the trunk's time to work 
 
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from itertools import chain
 from typing import assert_never
@@ -24,8 +24,8 @@ from ..model.model import Model
 from ..schedule.cache import CacheManager, blocks_in
 from ..schedule.padding import Ladder
 from ..schedule.scheduler import Scheduler
-from ..schedule.sequence import Sequence, Span, Step
-from . import plans
+from ..schedule.sequence import Round, Sequence, Span, Step
+from . import plans, rounds
 from .graphs import Graphs
 from .routing import RoutedExperts
 
@@ -44,6 +44,16 @@ class Capacity:
 @dataclass(frozen=True)
 class Trunk:
     spans: list[Span]
+    decided: list[tuple[list[Round], Ints]] = field(default_factory=list)
+    wait: Callable[[], None] = lambda: None  # until those outcomes have reached the host
+
+    def tell_rounds(self) -> None:
+        """Give the rounds that the device decided their outcomes. It waits for no trunk."""
+        while self.decided:
+            self.wait()
+            decided, outcomes = self.decided.pop()
+            for each, outcome in zip(decided, outcomes.tolist(), strict=True):
+                each.outcome = outcome
 
 
 @dataclass(frozen=True)
@@ -87,7 +97,8 @@ class Runner:
         self.model = model
         self.bank = bank
         self._adapters = np.full(capacity.sequences, NO_ADAPTER, np.int32)  # of each slot
-        self._admitted: dict[int, plans.AdmitSlot] = {}  # by slot, until the next trunk is queued
+        self._admitted: dict[int, plans.AdmitSlot] = {}  # by slot, until the next plan needs them
+        self._sampled = np.zeros(0, np.int32)  # the slots of the sampler's last slice
         self._ops = model.ops
         self._ladder = ladder
         ops = model.ops
@@ -118,7 +129,6 @@ class Runner:
         size = SCRATCH_BLOCK + 1 + self.blocks
         self._arena = self._ops.zeros((size, self.layout.block_bytes), torch.uint8)
         self._caches = self._ops.caches(self.layout, self._arena)
-        self._clears = self._ops.zeros((size,), torch.int32)
 
     def new_scheduler(self) -> Scheduler:
         """For our cache, of which it takes nothing to be known."""
@@ -130,8 +140,10 @@ class Runner:
         size = self._max_tokens if self._on_gpu else 1
         padding = plans.compute(Step(), self.layout).spans
         self._upload(self._format.pack(padding, size).data, self._batch)
+        scratch = self._on_device(np.array([SCRATCH_BLOCK], np.int32))
+        self._ops.copy_blocks(self._arena, scratch, scratch)
         if len(self.layout.groups) > 1:
-            self._clear(np.array([SCRATCH_BLOCK], np.int32))
+            self._ops.clear_blocks(self._arena, scratch)
         nothing = np.zeros(0, np.int32)
         self._trunk(size, "any", adapted=self._adapts(nothing, size, always=True))
         self.sampler.load(nothing, nothing, nothing)
@@ -160,18 +172,21 @@ class Runner:
         self.carry_out(plans.admit_slot(sequence, sampling, adapter))
 
     def launch(self, step: Step) -> Trunk:
-        self.carry_out(plans.compute(step, self.layout))
-        return Trunk(step.spans)
+        planned = rounds.plan(step, self.layout.columns, self._sampled)
+        self.carry_out(plans.compute(step, self.layout, planned))
+        outcomes, done = self._outcomes
+        decided = list(zip(planned.values(), outcomes, strict=True))
+        return Trunk(step.spans, decided, partial(self._wait, done))
 
     def read(self, trunk: Trunk, masks: Mapping[Sequence, list[Ints]]) -> Launched:
         """Call this before the next `launch`."""
         slices = self.carry_out(plans.read(trunk.spans, masks))
-        done = torch.cuda.current_stream().record_event() if self._on_gpu else None
-        return Launched(trunk.spans, slices, partial(self._wait, done))
+        return Launched(trunk.spans, slices, partial(self._wait, self._mark()))
 
     def carry_out(self, plan: plans.Plan) -> list[Fetched]:
         match plan:
             case plans.Read():
+                self._set_up_slots()
                 return self._read(plan)
             case plans.Compute():
                 self._compute(plan)
@@ -189,24 +204,38 @@ class Runner:
     def close(self) -> None:
         """End whatever would outlive the runner."""
 
+    def _mark(self) -> torch.cuda.Event | None:
+        return torch.cuda.current_stream().record_event() if self._on_gpu else None
+
     def _wait(self, done: torch.cuda.Event | None) -> None:
         if done is not None:
             done.synchronize()
 
-    def _clear(self, blocks: Ints) -> None:
-        self._upload(blocks, self._clears)
-        self._ops.clear_blocks(self._arena, self._clears[: len(blocks)])
+    def _on_device(self, blocks: Ints) -> torch.Tensor:
+        target = torch.empty(blocks.shape, dtype=torch.int32, device=self._ops.device)
+        self._upload(blocks, target)
+        return target
 
     def _compute(self, plan: plans.Compute) -> None:
-        if len(plan.clears):
-            self._clear(plan.clears)
-        for source, target in plan.copies:
-            self._ops.copy_block(self._arena, source, target)
+        if plan.clears.size:
+            self._ops.clear_blocks(self._arena, self._on_device(plan.clears))
+        if plan.copies.size:
+            self._ops.copy_blocks(self._arena, *self._on_device(plan.copies))
         packed = self._format.pack(plan.spans, self._pad(len(plan.spans.tokens)))
         self._upload(packed.data, self._batch)
+        self._outcomes = self._decide(plan.rounds, packed.size)
         adapted = self._adapts(plan.spans.slots.repeat(plan.spans.counts), packed.size)
         self.graphs.run(*self._trunk_call(packed.size, packed.mix, adapted))
         self._computed = plan.spans, packed.positions
+
+    def _decide(
+        self, planned: tuple[rounds.Rounds, ...], size: int
+    ) -> tuple[list[Ints], torch.cuda.Event | None]:
+        if not planned:
+            return [], None
+        state = self._ops, self.sampler, self._format.view(self._batch, size).tokens, self._arena
+        outcomes = [rounds.decide(each, *state).to("cpu", non_blocking=True) for each in planned]
+        return [each.numpy() for each in outcomes], self._mark()
 
     def _set_up_slots(self) -> None:
         """Only the head needs them, so the trunk does not wait for their uploads."""
@@ -229,6 +258,7 @@ class Runner:
             plain = self.sampler.load(slots[part], positions[part], settled[part], own)
             size = self._pad(len(part))
             self.graphs.run(*self._head_call(size, plain, self._adapts(slots[part], size)))
+            self._sampled = slots[part]
             fetched = self.sampler.fetch(slots[part])
             if self._routed:
                 fetched = self._routed.fetch(fetched, slots[part], self._rows)

@@ -61,6 +61,7 @@ class Sequence:
     runs_ahead: bool = True  # the next span may be launched before the last draw is collected
     revisits: bool = False  # a `rewind` or a `fork` may return to the last position computed
     pinned: int | None = None  # where forks will start; or its last token's, if it is to `settle`
+    rewritten: bool = False  # its slot has yet to be told of tokens that it took from another
     progress: Progress = field(init=False)
 
     def __post_init__(self, first_read: int) -> None:
@@ -111,6 +112,18 @@ class Sequence:
         progress.length = len(self.tokens)
         progress.read_from = progress.length - 1
         progress.computed = min(progress.computed, progress.read_from)
+
+    def take_over(self, tokens: list[int]) -> None:
+        """Go on from another beam's tokens and a draw, as the span under way already does."""
+        self.rewritten = tokens[:-1] != self.tokens
+        self.tokens = tokens
+
+    def take_back(self, position: int) -> None:
+        """Forget all that is computed from here on, and any span after the draw in hand."""
+        progress = self.progress
+        progress.computed = min(progress.computed, position)
+        progress.read_from = len(self.tokens)
+        progress.length = len(self.tokens) + 1
 
     def guess(self, tokens: list[int]) -> None:
         """Have these follow `tokens`. While a draw is under way, guesses may only be added."""
@@ -181,6 +194,15 @@ def standing(spans: list[Span]) -> list[Span]:
     ]
 
 
+@dataclass(eq=False)
+class Round:
+    """Beams that differ only within their last token's page, so the device may go on with them."""
+
+    beams: list[Sequence]
+    totals: list[float]  # of each one's logprobs
+    outcome: list[list[int]] | None = None  # if it has: each one's parent, and new token
+
+
 class Marks(NamedTuple):
     """The recurrent states that a step's spans read and store: `StateSpans`, flat."""
 
@@ -197,4 +219,5 @@ class Step:
     started: list[Sequence] = field(default_factory=list)  # those of them that never had one
     clears: "array[int]" = field(default_factory=_ints)  # blocks to be zeroed, before all
     copies: list[tuple[int, int]] = field(default_factory=list)  # of blocks, before the spans
+    rounds: list[Round] = field(default_factory=list)  # for the device to decide, if it can
     states: Marks = field(default_factory=lambda: Marks(_ints(), _ints(), _ints(), _ints()))

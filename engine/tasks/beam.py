@@ -3,6 +3,9 @@
 Each live beam is a sequence. Once all have their readings, the best continuations take over their
 parents' sequences, or are forked from them. Beams rank by processed logprobs, so raw ones are read
 afterwards, by scoring the results.
+
+While the beams differ only within their last page, the device guesses at each round, and the next
+step runs ahead on that. If the guess was right, each sequence takes over what it was given.
 """
 
 from collections.abc import Iterable
@@ -10,12 +13,13 @@ from dataclasses import dataclass, replace
 from decimal import Context, Decimal
 from functools import lru_cache
 
+from ...kernels.constants import BLOCK
 from ...sampler.params import Sampling
 from ...sampler.reading import Reading
 from ...sampler.sampler import MAX_TOP
 from ..grammar.guide import Ban, Guide
 from ..request import Request, Update, Usage
-from ..schedule.sequence import Sequence
+from ..schedule.sequence import Round, Sequence
 from .choice import Choice
 from .score import PromptReadings, Scores, scoring
 from .task import Task, Toolkit, failure_of
@@ -37,6 +41,7 @@ class BeamSearch(Task):
         sampling = request.sampling
         last = len(request.prompt) - 1
         self._width = sampling.beam_width
+        self._may_run_ahead = not kit.has_states  # a state that is overwritten is lost for good
         choice = kit.choice(request, None)
         # Enough that `width` go on even if each beam's best continuations all end the reply.
         self._candidates = max(2, 1 + len(choice.endings)) * self._width
@@ -69,6 +74,8 @@ class BeamSearch(Task):
             beam.top = reading.top
             beam.experts = reading.experts
             sequence.pause()
+            if self.round and self.round.outcome is None:
+                sequence.take_back(len(sequence.tokens))
             if all(beam.top is not None for beam in self._live.values()):
                 return self._next_round()
         elif sequence in self._rescored:
@@ -99,22 +106,44 @@ class BeamSearch(Task):
         going_on = self._continuations()
         if going_on and self._cannot_improve(going_on[0]):
             going_on = []
-        heirs: dict[Sequence, int] = {}  # a parent's best continuation keeps its sequence
-        for beam in going_on:
-            token = beam.choice.tokens[-1]
-            if beam.sequence in heirs:
-                beam.sequence = beam.sequence.fork(token)
-            else:
-                heirs[beam.sequence] = token
-        for parent in parents:
-            parent.pause(False)
-            if parent in heirs:
-                parent.settle([heirs[parent]])
-            else:
-                parent.finish()
+        if not self._follow_device(going_on):
+            _hand_down(parents, going_on)
         self._live = {beam.sequence: beam for beam in going_on}
+        self.round = self._round_of(going_on)
+        for sequence in self._live:
+            sequence.pause(False)
+            sequence.run_ahead(self.round is not None)
         ended = [parent for parent in parents if parent.finished]
         return [*ended, *(self._live or self._rescore())]
+
+    def _follow_device(self, going_on: list[Beam]) -> bool:
+        """False unless it has gone on with these very continuations. What it did is then undone."""
+        if self.round is None or self.round.outcome is None:
+            return False
+        sequences = self.round.beams
+        pairs = zip(self.round.outcome, sequences, strict=True)
+        heirs = {(sequences[parent], token): heir for (parent, token), heir in pairs}
+        wanted = [(beam.sequence, beam.choice.tokens[-1]) for beam in going_on]
+        if len(wanted) < len(sequences) or heirs.keys() != set(wanted):
+            known = len(sequences[0].tokens)
+            for index, (parent, _) in enumerate(self.round.outcome):
+                sequences[index].take_back(known if parent == index else _last_page(known))
+            return False
+        texts = [[*parent.tokens, token] for parent, token in wanted]
+        for beam, key, text in zip(going_on, wanted, texts, strict=True):
+            beam.sequence = heirs[key]
+            beam.sequence.take_over(text)
+        return True
+
+    def _round_of(self, beams: list[Beam]) -> Round | None:
+        if not self._may_run_ahead or len(beams) < self._width:
+            return None
+        sequences = [beam.sequence for beam in beams]
+        first = sequences[0].tokens
+        earlier = slice(len(self.request.prompt), _last_page(len(first)))
+        if any(sequence.tokens[earlier] != first[earlier] for sequence in sequences):
+            return None
+        return Round(sequences, [beam.total for beam in beams])
 
     def _continuations(self) -> list[Beam]:
         """Keep the continuations that finish, and return the best that do not."""
@@ -180,6 +209,27 @@ class BeamSearch(Task):
                 sequence = self._scores.expect(scoring(tokens, len(prompt), self._salt))
                 self._rescored[sequence] = choice
         return list(self._rescored)
+
+
+def _hand_down(parents: list[Sequence], going_on: list[Beam]) -> None:
+    """A parent's best continuation keeps its sequence, and the others are forked from that."""
+    heirs: dict[Sequence, int] = {}
+    for beam in going_on:
+        token = beam.choice.tokens[-1]
+        if beam.sequence in heirs:
+            beam.sequence = beam.sequence.fork(token)
+        else:
+            heirs[beam.sequence] = token
+    for parent in parents:
+        if parent in heirs:
+            parent.settle([heirs[parent]])
+        else:
+            parent.finish()
+
+
+def _last_page(tokens: int) -> int:
+    """Where the page of the last of so many tokens starts."""
+    return (tokens - 1) // BLOCK * BLOCK
 
 
 @lru_cache(4096)

@@ -11,7 +11,7 @@ from ...sampler.sampler import Vocabulary
 from ..grammar.course import Course
 from ..grammar.guide import Ban, Guide
 from ..request import Failure, Request, Update
-from ..schedule.sequence import Sequence
+from ..schedule.sequence import Round, Sequence
 from ..speculation.speculator import Speculator
 from ..text.tokenizer import Tokenizer
 from .choice import Choice
@@ -23,6 +23,7 @@ class Toolkit:
     vocabulary: Vocabulary
     grammars: Grammars | None
     speculator: Speculator | None
+    has_states: bool  # the model has recurrent layers
 
     def choice(self, request: Request, seed: int | None) -> Choice:
         course = Course.start(request, self.tokenizer, self.vocabulary, self.grammars)
@@ -47,6 +48,7 @@ class Task(ABC):
 
     request: Request
     sequences: list[Sequence]  # those that it starts with, in order
+    round: Round | None = None  # which the device may decide, from the draws under way
 
     @property
     def cached_tokens(self) -> int:

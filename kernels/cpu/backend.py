@@ -153,8 +153,10 @@ class CpuOps:
     def caches(self, layout: Layout, arena: Tensor) -> list[Cache | States]:
         return layout.views(arena, _pages)
 
-    def copy_block(self, arena: Tensor, source: int, target: int) -> None:
-        arena.numpy()[target] = arena.numpy()[source]
+    def copy_blocks(self, arena: Tensor, sources: Tensor, targets: Tensor) -> None:
+        blocks = arena.numpy()
+        for source, target in zip(sources.tolist(), targets.tolist(), strict=True):
+            blocks[target] = blocks[source]
 
     def clear_blocks(self, arena: Tensor, blocks: Tensor) -> None:
         arena.numpy()[blocks.numpy()] = 0

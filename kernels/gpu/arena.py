@@ -1,4 +1,4 @@
-"""The cache's arena on the GPU: where a layer's pages lie in a block, and clearing blocks."""
+"""The cache's arena on the GPU: where a layer's pages lie in a block, and work on whole blocks."""
 
 import torch
 import triton
@@ -34,3 +34,23 @@ def clear(arena: Tensor, blocks: Tensor) -> None:
     words = arena.view(torch.int32)
     size = words.shape[1]
     _clear[len(blocks), triton.cdiv(size, _PIECE)](words, blocks, size, _PIECE, **options())
+
+
+@triton.jit(do_not_specialize_on_alignment=["sources", "targets"])
+def _copy(
+    words: tl.tensor, sources: tl.tensor, targets: tl.tensor, size: tl.tensor, PIECE: tl.constexpr
+) -> None:
+    begin()
+    source = tl.load(sources + tl.program_id(0)).to(tl.int64)
+    target = tl.load(targets + tl.program_id(0)).to(tl.int64)
+    if source != target:
+        at = tl.program_id(1) * PIECE + tl.arange(0, PIECE)
+        piece = tl.load(words + source * size + at, at < size)
+        tl.store(words + target * size + at, piece, at < size)
+
+
+def copy(arena: Tensor, sources: Tensor, targets: Tensor) -> None:
+    words = arena.view(torch.int32)
+    size = words.shape[1]
+    grid = len(sources), triton.cdiv(size, _PIECE)
+    _copy[grid](words, sources, targets, size, _PIECE, **options())

@@ -36,7 +36,7 @@ from ..tensors import (
 )
 from ..tiles import Tiling
 from . import adapters, check, layers
-from .arena import clear, page_bytes, pages
+from .arena import clear, copy, page_bytes, pages
 from .attention import choice
 from .attention.rope import rope_and_cache
 from .epilogue import with_epilogue
@@ -168,8 +168,8 @@ class GpuOps:
     def caches(self, layout: Layout, arena: Tensor) -> list[Cache | States]:
         return layout.views(arena, partial(pages, dtype=self.dtype))
 
-    def copy_block(self, arena: Tensor, source: int, target: int) -> None:
-        arena[target].copy_(arena[source])
+    def copy_blocks(self, arena: Tensor, sources: Tensor, targets: Tensor) -> None:
+        copy(arena, sources, targets)
 
     def clear_blocks(self, arena: Tensor, blocks: Tensor) -> None:
         clear(arena, blocks)

@@ -5,10 +5,11 @@ import re
 import pytest
 import torch
 from models import random_tokens, write_tiny
-from traffic import record_steps
+from traffic import among, crowd, generate, promised, record_steps
 from transformers import AutoModelForCausalLM
 
 from isotoken import LLM, RequestError, SamplingParams
+from isotoken.engine.tasks.beam import BeamSearch
 
 EOS = [2, *range(40, 75)]  # so many that beams finish at all lengths
 
@@ -152,6 +153,69 @@ def test_beams_share_their_blocks_and_compute_one_position_a_round(llm):
     assert sum(steps) == 650 + 19 * 8
     assert max(used) <= 10 + 8  # the prompt's full blocks, and one for each beam
     assert used[-1] == 0
+
+
+def record_rounds(monkeypatch):
+    """From now on, whether the device's guess held, for each round that it decided."""
+    held = []
+    follow = BeamSearch._follow_device
+
+    def recording(search, going_on):
+        is_decided = search.round and search.round.outcome
+        result = follow(search, going_on)
+        held.extend([result] if is_decided else [])
+        return result
+
+    monkeypatch.setattr(BeamSearch, "_follow_device", recording)
+    return held
+
+
+def test_a_search_launches_each_step_before_it_has_seen_the_last(llm, monkeypatch):
+    monkeypatch.setattr(llm.engine, "overlap", True)
+    held = record_rounds(monkeypatch)
+    steps = record_steps(llm)
+    beams(llm, random_tokens(4, 70), beam_width=4, max_tokens=30, ignore_eos=True)
+    assert held == [True] * 28  # all but the first, which forks, and the last
+    assert steps == [70] + [4] * 29
+
+
+@pytest.mark.parametrize("family", ["llama", "gemma2", "qwen3_5_text"])
+@pytest.mark.parametrize(
+    "capacity",
+    [{}, {"max_num_seqs": 7}, {"max_num_batched_tokens": 9}, {"kv_cache_tokens": 768}],
+    ids=str,
+)
+def test_running_ahead_changes_no_bit(tiny_of, device, family, capacity, monkeypatch):
+    settings = [
+        {"beam_width": 2, "ignore_eos": True},
+        {"beam_width": 2, "stop_token_ids": list(range(100, 160)), "length_penalty": 3}
+        | {"early_stopping": "never"},
+        {"beam_width": 3, "repetition_penalty": 1.5, "frequency_penalty": 0.3, "ignore_eos": True},
+        {"beam_width": 3, "structured_outputs": {"regex": "([a-c]{2}x|[0-9]y)+"}},
+        {"beam_width": 5, "stop": ["e"], "early_stopping": "never", "echo": True},
+        # The stop token is soon the likeliest, and the device does not know that it ends a beam.
+        {"beam_width": 5, "allowed_token_ids": [7, 8, 9, 10], "frequency_penalty": 0.5}
+        | {"stop_token_ids": [10], "min_tokens": 9, "early_stopping": "never", "length_penalty": 3},
+    ]
+    shared = {"n": 2, "max_tokens": 80, "logprobs": 2, "logprobs_mode": "processed"}
+    requests = [
+        (random_tokens(length, length), SamplingParams(**shared, **own))
+        for length, own in zip([64, 64, 127, 127, 3, 60], settings, strict=True)
+    ]
+    options = {"kv_cache_tokens": 8192, "max_num_batched_tokens": 256, "max_model_len": 256}
+    with LLM(tiny_of(family), device=device, **options | capacity) as llm:
+        llm.engine.overlap = False
+        results = generate(llm, requests)
+        more = SamplingParams(seed=0, max_tokens=2, logprobs=2)
+        sequels = [(each.prompt_token_ids + each.outputs[0].token_ids, more) for each in results]
+        expected = among(llm, sequels, [])
+        llm.reset_prefix_cache()
+        llm.engine.overlap = True
+        held = record_rounds(monkeypatch)
+        assert among(llm, requests, crowd(0, 4)) == list(map(promised, results))
+        assert among(llm, sequels, []) == expected  # from the pages that the beams left
+        assert llm.engine.stats.used_blocks == 0
+    assert set(held) == (set() if family == "qwen3_5_text" else {False, True})
 
 
 def test_width_one_is_ordinary_sampling(llm):

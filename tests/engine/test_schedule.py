@@ -417,6 +417,16 @@ def test_twins_go_on_sharing_a_last_page_that_is_full():
     assert world.scheduler.pool.used == 2 + 4
 
 
+def test_a_twins_fork_copies_the_page_that_the_twin_is_copying():
+    world = Simulation(blocks=20, slots=4, budget=1000)
+    _, twin = (world.add(text(0, 100), 9, revisits=True) for _ in range(2))
+    world.step()
+    token = twin.tokens.pop()
+    world.scheduler.update(twin.fork(7))
+    twin.settle([token])
+    assert [(span.start, span.stop) for span, _ in world.launch()] == [(100, 101)] * 3
+
+
 def test_twins_are_let_in_only_with_room_for_a_page_of_their_own():
     world = Simulation(blocks=5, slots=8, budget=1000)
     world.finish([world.add(text(0, 100), 9) for _ in range(8)])

@@ -98,7 +98,8 @@ def test_blocks_are_copied_and_cleared_and_the_rest_are_untouched(ops):
     arena = (100 * noise(0, 5, 17 * 1024)).to(ops.device, torch.int8).view(torch.uint8)
     expected = arena[[0, 3, 2, 3, 4]]
     expected[[2, 4]] = 0
-    ops.copy_block(arena, source=3, target=1)
+    pairs = torch.tensor([[3, 3, 0], [1, 3, 0]], dtype=torch.int32, device=ops.device)
+    ops.copy_blocks(arena, *pairs)
     ops.clear_blocks(arena, torch.tensor([4, 2], dtype=torch.int32, device=ops.device))
     assert torch.equal(arena, expected)
 

@@ -152,6 +152,7 @@ def launch_everything(dtype=torch.bfloat16):
     check._powers_on_grid[(1,)](weight.data, 1024, 1024, **options())
     launch_general("deterministic", ["int4, zeros, short groups", "mxfp4", "group"])
     ops.clear_blocks(torch.zeros(2, 1024, dtype=torch.uint8), batch.tokens)
+    ops.copy_blocks(torch.zeros(2, 1024, dtype=torch.uint8), batch.tokens, batch.tokens)
     ops.times_sigmoid(weight.data, weight.data)
     DeltaCase(ops, QWEN).in_chunks(150)
     bench = Bench(ops, 50257)

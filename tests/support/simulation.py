@@ -37,9 +37,11 @@ class Device:
 
     def run(self, plan, read_from):
         """Each span's readings."""
-        self.written = {*plan.clears.tolist(), *(target for _, target in plan.copies)}
+        sources, targets = plan.copies.tolist()
+        assert set(sources).isdisjoint(targets)
+        self.written = {*plan.clears.tolist(), *targets}
         self.memory.update({block: {} for block in plan.clears.tolist()})
-        for source, target in plan.copies:
+        for source, target in zip(sources, targets, strict=True):
             self.memory[target] = dict(self.memory[source])
         spans = list(self._spans(plan.spans))
         for slot, start, stop, table in spans:  # all writes come before any attention
