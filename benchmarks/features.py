@@ -85,6 +85,7 @@ def transformers_beams(model: str, runs: int) -> float:
 def report_json(llm: LLM, runs: int) -> None:
     speculator = llm.engine.speculator
     llm.engine.speculator = None  # it would guess the keys
+    llm.engine.intake.grammars.prepare()
     before = llm.engine.stats.steps
     free, constrained = (
         median_seconds(generating(llm, 32, PROMPT, temperature=0.8, max_tokens=256, **more), runs)

@@ -71,6 +71,9 @@ class Tile:
         stages = stages_for(stage, self.together, taken=self.relay * 8 * self.rows * self.columns)
         programs = triton.cdiv(m, self.rows) * (n // self.columns)
         count = triton.cdiv(k, depth)
+        pace = count  # a product that must unpack its weights was slower with them paced
+        if x_scales is not None:
+            pace = pace_for(self.columns * words * data.itemsize, count, programs)
         packed_product[(programs,)](
             tiles_of(x, readable_rows(x), self.rows, depth),
             tiles_of(data, len(data), self.columns, words),
@@ -78,7 +81,7 @@ class Tile:
             *(_vectors(scales, VECTOR.value), _vectors(zeros, VECTOR.value), factors, weight.bias),
             *(out, m, n, count, out.stride(0), scale_stride),
             0 if x_scales is None else x_scales.stride(0),
-            pace_for(self.columns * words * data.itemsize, count, programs),
+            pace,
             *(form, weight.epilogue, stages, registers_for(each, groups), self.relay),
             **options(num_warps=4, maxnreg=each),
         )
