@@ -4,6 +4,7 @@ A sequence can start only where all the groups can, and a span runs only if all 
 
 *Twins* have the same prompt and start in the same step, as its rollouts do. The first computes it.
 Each other *borrows* even its last page, and computes just the last position, with the same bits.
+A sequence that has drawn tokens is no twin, since a beam's may be overwritten with another's.
 """
 
 from array import array
@@ -75,7 +76,7 @@ class CacheManager:
         for group in self._groups:
             group.grow(sequence, stop, step)
         progress.room = blocks_for(stop) * BLOCK
-        if start + 1 < stop == len(sequence.tokens) and stop % BLOCK != 1:
+        if start + 1 < stop == len(sequence.tokens) == sequence.prompt_length and stop % BLOCK != 1:
             self._lenders[sequence.salt, tuple(sequence.tokens)] = sequence
         return stop - start
 
@@ -97,7 +98,7 @@ class CacheManager:
     def _find_twin(self, sequence: Sequence) -> Sequence | None:
         """If it has one to borrow from, set `computed`. A recurrent state cannot be borrowed."""
         progress = sequence.progress
-        last = len(sequence.tokens) - 1
+        last = sequence.prompt_length - 1
         if not self._lenders or not progress.read_from == sequence.target - 1 == last:
             return None
         twin = self._lenders.get((sequence.salt, tuple(sequence.tokens)))

@@ -427,6 +427,15 @@ def test_a_twins_fork_copies_the_page_that_the_twin_is_copying():
     assert [(span.start, span.stop) for span, _ in world.launch()] == [(100, 101)] * 3
 
 
+@pytest.mark.parametrize("prompt_lengths", [(100, 128), (128, 100)])
+def test_a_page_with_drawn_tokens_is_neither_lent_nor_borrowed(prompt_lengths):
+    """The device may overwrite a beam's last page with another beam's."""
+    world = Simulation(blocks=20, slots=4, budget=1000)
+    for length in prompt_lengths:
+        world.add(text(0, 128), 9, prompt_length=length)
+    assert [span.start for span in world.scheduler.schedule().spans] == [0, 64]
+
+
 def test_twins_are_let_in_only_with_room_for_a_page_of_their_own():
     world = Simulation(blocks=5, slots=8, budget=1000)
     world.finish([world.add(text(0, 100), 9) for _ in range(8)])
