@@ -112,7 +112,8 @@ def test_graphs_that_come_late_give_the_same_bits(tiny_llama, monkeypatch):
         llm_module, "start_engine", lambda config: start_engine(config, postpone=chores.append)
     )
     with LLM(tiny_llama, **options) as llm:
-        assert 2 * len(llm.engine.runner.graphs) < count
+        chores.remove(llm.engine.intake.grammars.prepare)  # the one that captures no graph
+        assert len(llm.engine.runner.graphs) == count - len(chores) < len(chores)
         assert among(llm, probes(), []) == expected
         while chores:
             chores.pop(0)()
