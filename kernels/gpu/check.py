@@ -67,6 +67,13 @@ def cancelling_inputs(like: Tensor, rows: int) -> tuple[Tensor, Tensor]:
     return doubled(rows, 1), doubled(outputs, -1)
 
 
+def cancelling_product(like: Matrix, rows: int) -> tuple[Tensor, Matrix]:
+    """`cancelling_inputs`, with the weight as a matrix of that kind."""
+    x, data = cancelling_inputs(like.data, rows)
+    bias = None if like.bias is None else torch.zeros_like(like.bias)  # any other would hide errors
+    return x, replace(like, data=data, bias=bias)
+
+
 def admitted_products(
     like: Matrix,
     dtype: torch.dtype,
@@ -78,16 +85,14 @@ def admitted_products(
 
     If none does, the reference itself must give those rows the bits that it gave them among more.
     """
-    x, data = cancelling_inputs(like.data, max(sizes) + 1)
+    x, weight = cancelling_product(like, max(sizes) + 1)
     x = new_rows(x, len(x), like.inputs, dtype).copy_(x)
-    bias = None if like.bias is None else torch.zeros_like(like.bias)  # any other would hide errors
-    weight = replace(like, data=data, bias=bias)
     expected = reference(x, weight)
     for size in sizes:
         rows = x[1 : size + 1]  # shifted, so that each row has another place in its tile
         matching = partial(_matching, rows, weight, expected[1 : size + 1])
         if not (admitted := matching(candidates(size)) or matching([reference])):
-            raise refusal(f"matrix product of {size} rows by {tuple(data.shape)}")
+            raise refusal(f"matrix product of {size} rows by {tuple(weight.data.shape)}")
         yield rows, admitted
 
 

@@ -50,9 +50,7 @@ def _kind(norm: Norm, weight: Matrix) -> Hashable:
 
 def has_the_bits(fused: Fused, norm: Norm, like: Matrix) -> bool:
     """Inputs and gains repeat in the same places, so the exact product is still zero."""
-    x, data = check.cancelling_inputs(like.data, _TRIALS + 2)
-    bias = None if like.bias is None else torch.zeros_like(like.bias)
-    weight = replace(like, data=data, bias=bias)
+    x, weight = check.cancelling_product(like, _TRIALS + 2)
     norm = replace(norm, gain=x[-1].tanh().to(norm.gain.dtype))
     summed = aligned_copy(x[:_TRIALS])
     product = matmul.reference(x.dtype)(layers.norm(summed, x[1:-1], norm), weight)
