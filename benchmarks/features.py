@@ -1,4 +1,4 @@
-"""What beams, grammars and guesses cost on a GPU, on random weights at a real shape."""
+"""What beams, grammars, guesses and a draft cost on a GPU, on random weights at a real shape."""
 
 import statistics
 import tempfile
@@ -120,7 +120,29 @@ def report_guesses(llm: LLM, runs: int) -> None:
     speculator.step_time = step_time
 
 
-def main(model: str = "llama-8b", runs: int = 3) -> None:
+def report_draft(model: str, draft: str, runs: int) -> None:
+    """Random models agree only through their noise, hence the high temperature."""
+    with tempfile.TemporaryDirectory() as served, tempfile.TemporaryDirectory() as smaller:
+        drafting = {"spec_model": write_model(smaller, draft), "spec_tokens": GUESSES}
+        llm = LLM(write_model(served, model), load_format="dummy", **drafting)
+    with llm:
+        engine = llm.engine
+        ways = (None, True), (engine.speculator, True), (engine.speculator, False)
+        params = SamplingParams(temperature=2, seed=0, max_tokens=256, ignore_eos=True)
+        for count in 1, 8:
+            run = partial(llm.generate, prompts(count, PROMPT), params)
+            before = engine.stats
+            times = []
+            for engine.speculator, engine.overlap in ways:
+                engine.reset_prefix_cache()
+                times.append(median_seconds(run, runs))
+            right = engine.stats.accepted_guesses - before.accepted_guesses
+            share = right / (engine.stats.guesses - before.guesses)
+            text = "{} at once: {:.3f} s plain, {:.3f} with a draft, {:.3f} if each is waited for"
+            print(text.format(count, *times) + f"; {share:.0%} of the guesses were kept")
+
+
+def main(model: str = "llama-8b", runs: int = 3, draft: str = "llama-1b") -> None:
     print(f"{model} on {card()}")
     with start(model) as llm:
         report_json(llm, runs)
@@ -129,6 +151,7 @@ def main(model: str = "llama-8b", runs: int = 3) -> None:
         llm.engine.overlap = False
         waiting = beams(llm, runs)
     print(f"{WIDTH} beams: {ours:.3f} s, or {waiting:.3f} if each step is waited for", flush=True)
+    report_draft(model, draft, runs)
     theirs = transformers_beams(model, runs)
     print(f"transformers takes {theirs:.3f} s, {theirs / ours:.2f} times as long")
 

@@ -15,7 +15,9 @@ from .grammar.masks import Masks
 from .intake import Intake
 from .live.resident import Folder, Resident
 from .request import Failure, Request, Update
-from .run.runner import Launched, Runner, Trunk
+from .run.feeds import Feed, reveal
+from .run.launched import Launched, Trunk
+from .run.runner import Runner
 from .schedule.sequence import Sequence, Span, standing
 from .speculation.speculator import Speculator
 from .stats import Milestones, Stats
@@ -217,8 +219,7 @@ class Engine:
     def _launch(self) -> None:
         for request_id in self.adapters.admit():
             self._queue(self._without_slot.pop(request_id))
-        if self.speculator:
-            self.speculator.guess(len(self._scheduler.running))
+        feed = self._guess()
         step = self._scheduler.schedule()
         step.rounds.extend(task.round for task in self._searches.values() if task.round)
         for sequence in step.admitted:
@@ -229,7 +230,16 @@ class Engine:
         self._trunk = None
         if step.spans:
             self._totals["steps"] += 1
-            self._trunk = self.runner.launch(step)
+            self._trunk = self.runner.launch(step, feed)
+        reveal(feed)
+
+    def _guess(self) -> Feed:
+        """Returns the guesses that the device is still drawing, and will give to the next step."""
+        feed = self.speculator.guess(len(self._scheduler.running)) if self.speculator else {}
+        if self.overlap and self.runner.takes_feeds:
+            return feed
+        reveal(feed)
+        return {}
 
     def _set_up_slot(self, sequence: Sequence) -> None:
         task = self._owners[sequence]
@@ -242,6 +252,8 @@ class Engine:
         spans = standing(self._trunk.spans)
         rules = self._rules(spans) if self._constrained else {}
         self._in_flight = self.runner.read(Trunk(spans), self._masks.gather(rules) if rules else {})
+        if self.speculator and self.overlap:
+            self.speculator.follow(self._in_flight)
 
     def _rules(self, spans: list[Span]) -> dict[Sequence, Guide | Ban]:
         return {

@@ -156,6 +156,10 @@ class BatchFormat:
         walks = Walks(*views) if self._state_blocks else None
         return Batch(tokens, slots, positions, entries, blocks, tiles, walks)
 
+    def tokens(self, data: Tensor, size: int) -> Tensor:
+        """That field of `view`, for much less of the host's time."""
+        return data[:size]
+
     def batch_of(self, spans: Spans, size: int, device: torch.device) -> Batch:
         """Packed and viewed, in memory of its own."""
         packed = self.pack(spans, size)

@@ -129,6 +129,7 @@ __all__ = [
     "host_libraries",
     "joined",
     "open_ops",
+    "uploaded",
 ]
 
 
@@ -286,6 +287,14 @@ class Ops(Protocol):
         Only ids below `drawable` can be drawn. `plain` promises that no row is staged, marked,
         biased or masked, which saves time and changes no bit.
         """
+
+
+def uploaded(ops: Ops, values: Ints) -> Tensor:
+    """In new memory on the device, without waiting for earlier kernels."""
+    source = torch.from_numpy(values)
+    target = torch.empty_like(source, device=ops.device)
+    ops.upload(source, target)
+    return target
 
 
 def open_ops(

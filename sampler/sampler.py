@@ -22,15 +22,18 @@ from .vocabulary import Vocabulary as Vocabulary
 MAX_TOP = MAX_LOGPROBS  # likeliest tokens in a reading
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Fetched:
     """A slice's results on their way to the host."""
 
     data: Tensor
     top_counts: Ints
 
+    def token(self, row: int) -> int:
+        """Like `readings`, only once the device has finished the copy. A failed draw gives 0."""
+        return max(int(self.data.numpy()[row, 0]), 0)
+
     def readings(self) -> list[Reading]:
-        """Call this only once the device has finished the copy."""
         data = self.data.numpy()
         tokens, logprobs, raw, places = _views(data, data.view(np.float32))
         tops: list[dict[int, float] | None] = [None] * len(tokens)
@@ -44,6 +47,12 @@ class Fetched:
         for row in np.flatnonzero(places).tolist():
             readings[row] = readings[row]._replace(rank=int(places[row]))
         return readings
+
+
+def tokens_on(device: torch.device, slices: Sequence[Fetched]) -> Tensor:
+    """Each row's `token`, at any time: this copy is queued behind those that bring them."""
+    copies = [fetched.data.to(device, non_blocking=True) for fetched in slices]
+    return torch.cat(copies)[:, 0].clamp(min=0)
 
 
 def _views(ints: Any, floats: Any) -> Readings[Any]:

@@ -37,6 +37,13 @@ GEMMA3_12B = GEMMA2_9B | {
     "sliding_window": 1024,
     "max_position_embeddings": 131072,
 }
+# A draft for llama-8b.
+LLAMA_1B = LLAMA_8B | {
+    "hidden_size": 2048,
+    "intermediate_size": 8192,
+    "num_hidden_layers": 16,
+    "tie_word_embeddings": True,
+}
 # llama-8b's very shape, through transformers' own code.
 GRANITE_8B = LLAMA_8B | {"model_type": "granite", "architectures": ["GraniteForCausalLM"]}
 SHAPES: dict[str, Shape] = {
@@ -44,5 +51,6 @@ SHAPES: dict[str, Shape] = {
     "gemma2-9b": GEMMA2_9B,
     "gemma3-12b": GEMMA3_12B,
     "granite-8b": GRANITE_8B,
+    "llama-1b": LLAMA_1B,
     "tiny": TINY,
 }

@@ -25,6 +25,7 @@ class Leader(Runner):
         ranks.callback(self.graphs.clear)  # NCCL cannot shut down while a graph holds it
         self._end_ranks = weakref.finalize(self, ranks.close)  # also if nobody calls `close`
         self.overlaps = True  # so that a plan says "your last draw", and names no token
+        self.takes_feeds = False  # the other ranks have no draft to take them from
 
     def carry_out(self, plan: Plan) -> list[Fetched]:
         self._unsent.append(plan)

@@ -10,6 +10,7 @@ from ...kernels.ops import BLOCK, NO_ADAPTER, PENDING, Ints, Layout, Spans, Stat
 from ...sampler.params import Sampling
 from ..adapters.adapter import Pair
 from ..schedule.sequence import Sequence, Span, Step
+from .feeds import Fed
 from .rounds import Rounds
 
 
@@ -40,6 +41,7 @@ class Compute:
     copies: Ints  # [2, _] sources and targets, which have no block in common
     spans: Spans
     rounds: tuple[Rounds, ...] = ()
+    fed: Fed | None = None  # never in a plan for another rank
 
 
 @dataclass(frozen=True)
@@ -60,7 +62,9 @@ def admit_slot(sequence: Sequence, sampling: Sampling, adapter: int) -> AdmitSlo
     return AdmitSlot(slot, sampling, list(sequence.tokens), sequence.prompt_length, adapter)
 
 
-def compute(step: Step, layout: Layout, rounds: Iterable[Rounds] = ()) -> Compute:
+def compute(
+    step: Step, layout: Layout, rounds: Iterable[Rounds] = (), fed: Fed | None = None
+) -> Compute:
     """This runs on every step, so a span that only takes its last draw makes few calls."""
     columns = layout.columns
     runs = list[int | None]()  # each span's slot, start and stop
@@ -81,7 +85,7 @@ def compute(step: Step, layout: Layout, rounds: Iterable[Rounds] = ()) -> Comput
     slots, starts, stops = np.array(runs, np.int32).reshape(-1, 3).T.copy()
     states = _states(step, layout.state_blocks) if layout.state_blocks else None
     spans = Spans(slots, starts, stops - starts, _ints(tokens), _ints(blocks), states)
-    return Compute(_ints(step.clears), _copies(step), spans, tuple(rounds))
+    return Compute(_ints(step.clears), _copies(step), spans, tuple(rounds), fed)
 
 
 def read(spans: list[Span], masks: Mapping[Sequence, list[Ints]]) -> Read:

@@ -14,7 +14,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from ...kernels.ops import BLOCK, Ints, Ops
+from ...kernels.ops import BLOCK, Ints, Ops, uploaded
 from ...sampler.sampler import Sampler
 from ..schedule.sequence import Round, Step
 
@@ -64,9 +64,7 @@ def decide(rounds: Rounds, ops: Ops, sampler: Sampler, tokens: Tensor, arena: Te
     """Set the step's `tokens`, and copy the pages. Returns [rounds, beams, (parent, token)]."""
     width = rounds.totals.shape[1]
     columns = rounds.totals.view(np.int64), rounds.readings, rounds.rows, rounds.blocks
-    given = torch.from_numpy(np.dstack(columns))
-    table = torch.empty_like(given, device=tokens.device)
-    ops.upload(given, table)
+    table = uploaded(ops, np.dstack(columns))
     candidates, logprobs = sampler.likeliest(table[..., 1], width)
     picks = _picks(table[..., :1].view(torch.float64) + logprobs)
     parents = picks // width

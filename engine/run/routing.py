@@ -15,7 +15,7 @@ from ...sampler.sampler import Fetched
 from ..routed import Routers
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class FetchedWithExperts(Fetched):
     routers: Routers
     asking: list[int]  # rows of the slice

@@ -7,26 +7,25 @@ vocabulary is gigabytes. Between the two, the host has the trunk's time to work 
 
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import partial
-from itertools import chain
 from typing import assert_never
 
 import numpy as np
 import torch
 
-from ...kernels.ops import NO_ADAPTER, SCRATCH_BLOCK, BatchFormat, Ints, Matrix, Mix
+from ...kernels.ops import NO_ADAPTER, SCRATCH_BLOCK, BatchFormat, Ints, Matrix, Mix, uploaded
 from ...sampler.params import Sampling
-from ...sampler.reading import Reading
 from ...sampler.sampler import Fetched, Sampler, Vocabulary
 from ..adapters.bank import Bank
 from ..model.model import Model
 from ..schedule.cache import CacheManager, blocks_in
 from ..schedule.padding import Ladder
 from ..schedule.scheduler import Scheduler
-from ..schedule.sequence import Round, Sequence, Span, Step
-from . import plans, rounds
+from ..schedule.sequence import Sequence, Step
+from . import feeds, plans, rounds
 from .graphs import Graphs
+from .launched import Launched, Trunk
 from .routing import RoutedExperts
 
 Call = tuple[Hashable, Callable[[], None]]  # a graph's key, and what it runs
@@ -39,40 +38,6 @@ class Capacity:
     sequences: int
     tokens: int  # in a step
     length: int  # of a sequence
-
-
-@dataclass(frozen=True)
-class Trunk:
-    spans: list[Span]
-    decided: list[tuple[list[Round], Ints]] = field(default_factory=list)
-    wait: Callable[[], None] = lambda: None  # until those outcomes have reached the host
-
-    def tell_rounds(self) -> None:
-        """Give the rounds that the device decided their outcomes. It waits for no trunk."""
-        while self.decided:
-            self.wait()
-            decided, outcomes = self.decided.pop()
-            for each, outcome in zip(decided, outcomes.tolist(), strict=True):
-                each.outcome = outcome
-
-
-@dataclass(frozen=True)
-class Launched:
-    spans: list[Span]
-    slices: list[Fetched]
-    wait: Callable[[], None]  # until the device has finished
-
-    def collect(self) -> list[tuple[Span, list[Reading]]]:
-        """Each span that reads any position, with its readings."""
-        self.wait()
-        readings = list(chain.from_iterable(fetched.readings() for fetched in self.slices))
-        collected = []
-        start = 0
-        for span in self.spans:
-            if count := span.stop - span.read_from:
-                collected.append((span, readings[start : start + count]))
-                start += count
-        return collected
 
 
 def matrix_uses(model: Model, ladder: Ladder) -> list[tuple[list[Matrix], list[int]]]:
@@ -105,6 +70,7 @@ class Runner:
         self.capacity = capacity
         self._on_gpu = ops.device.type == "cuda"
         self.overlaps = self._on_gpu  # a step should be launched before the last is collected
+        self.takes_feeds = True
         self.graphs = Graphs()
         self._max_tokens = self._pad(capacity.tokens)
         self._max_rows = min(_SLICE[ops.device.type], self._max_tokens)
@@ -140,7 +106,7 @@ class Runner:
         size = self._max_tokens if self._on_gpu else 1
         padding = plans.compute(Step(), self.layout).spans
         self._upload(self._format.pack(padding, size).data, self._batch)
-        scratch = self._on_device(np.array([SCRATCH_BLOCK], np.int32))
+        scratch = uploaded(self._ops, np.array([SCRATCH_BLOCK], np.int32))
         self._ops.copy_blocks(self._arena, scratch, scratch)
         if len(self.layout.groups) > 1:
             self._ops.clear_blocks(self._arena, scratch)
@@ -171,9 +137,10 @@ class Runner:
         """Set up the slot that the scheduler has just given to a sequence."""
         self.carry_out(plans.admit_slot(sequence, sampling, adapter))
 
-    def launch(self, step: Step) -> Trunk:
+    def launch(self, step: Step, feed: feeds.Feed) -> Trunk:
         planned = rounds.plan(step, self.layout.columns, self._sampled)
-        self.carry_out(plans.compute(step, self.layout, planned))
+        fed = feeds.plan(step.spans, feed) if feed else None
+        self.carry_out(plans.compute(step, self.layout, planned, fed))
         outcomes, done = self._outcomes
         decided = list(zip(planned.values(), outcomes, strict=True))
         return Trunk(step.spans, decided, partial(self._wait, done))
@@ -211,18 +178,15 @@ class Runner:
         if done is not None:
             done.synchronize()
 
-    def _on_device(self, blocks: Ints) -> torch.Tensor:
-        target = torch.empty(blocks.shape, dtype=torch.int32, device=self._ops.device)
-        self._upload(blocks, target)
-        return target
-
     def _compute(self, plan: plans.Compute) -> None:
         if plan.clears.size:
-            self._ops.clear_blocks(self._arena, self._on_device(plan.clears))
+            self._ops.clear_blocks(self._arena, uploaded(self._ops, plan.clears))
         if plan.copies.size:
-            self._ops.copy_blocks(self._arena, *self._on_device(plan.copies))
+            self._ops.copy_blocks(self._arena, *uploaded(self._ops, plan.copies))
         packed = self._format.pack(plan.spans, self._pad(len(plan.spans.tokens)))
         self._upload(packed.data, self._batch)
+        if plan.fed:
+            feeds.fill(plan.fed, self._ops, self._format.tokens(self._batch, packed.size))
         self._outcomes = self._decide(plan.rounds, packed.size)
         adapted = self._adapts(plan.spans.slots.repeat(plan.spans.counts), packed.size)
         self.graphs.run(*self._trunk_call(packed.size, packed.mix, adapted))
@@ -233,7 +197,7 @@ class Runner:
     ) -> tuple[list[Ints], torch.cuda.Event | None]:
         if not planned:
             return [], None
-        state = self._ops, self.sampler, self._format.view(self._batch, size).tokens, self._arena
+        state = self._ops, self.sampler, self._format.tokens(self._batch, size), self._arena
         outcomes = [rounds.decide(each, *state).to("cpu", non_blocking=True) for each in planned]
         return [each.numpy() for each in outcomes], self._mark()
 

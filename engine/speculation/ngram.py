@@ -5,6 +5,8 @@ from collections.abc import Mapping
 from itertools import cycle, islice
 
 from ...sampler.params import Sampling
+from ..run.feeds import Feed
+from ..run.launched import Launched
 from ..schedule.sequence import Sequence
 
 _SIZES = 2, 3, 4, 6  # of the n-grams; the longest that matches is used
@@ -30,8 +32,13 @@ class Lookup:
     def can_guess(self, sequence: Sequence) -> bool:
         return self._match_end(sequence) is not None
 
-    def guess(self, wanted: Mapping[Sequence, int]) -> dict[Sequence, list[int]]:
-        return {sequence: self._continue(sequence, count) for sequence, count in wanted.items()}
+    def guess(self, wanted: Mapping[Sequence, int]) -> Feed:
+        for sequence, count in wanted.items():
+            sequence.guess(sequence.tentative + self._continue(sequence, count))
+        return {}
+
+    def follow(self, step: Launched) -> None:
+        """Lookup has no work for the device."""
 
     def _continue(self, sequence: Sequence, count: int) -> list[int]:
         if (end := self._match_end(sequence)) is None:

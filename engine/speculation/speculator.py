@@ -15,6 +15,8 @@ from itertools import pairwise
 from typing import Protocol
 
 from ...sampler.params import Sampling
+from ..run.feeds import Feed
+from ..run.launched import Launched
 from ..schedule.sequence import Sequence, common_length
 from .cost import StepTime
 
@@ -32,8 +34,11 @@ class Drafter(Protocol):
     def can_guess(self, sequence: Sequence) -> bool:
         """A cheap forecast, for a sequence whose newest token is not known yet."""
 
-    def guess(self, wanted: Mapping[Sequence, int]) -> dict[Sequence, list[int]]:
-        """At most that many tokens to follow each sequence, after any guesses that it has."""
+    def guess(self, wanted: Mapping[Sequence, int]) -> Feed:
+        """Give each sequence at most that many more guesses. Returns those still being drawn."""
+
+    def follow(self, step: Launched) -> None:
+        """Queue whatever need not wait for the host to see this step of the served model."""
 
     def reset(self) -> None: ...
 
@@ -126,13 +131,16 @@ class Speculator:
         if checked := read - 1:
             self.totals.update(drafts=1, guesses=checked, accepted_guesses=min(right, checked))
 
-    def guess(self, running: int) -> None:
+    def follow(self, step: Launched) -> None:
+        self._drafter.follow(step)
+
+    def guess(self, running: int) -> Feed:
         """Give guesses to the sequences for which they should pay, among that many running."""
         running = max(running, 1)
         prices = guess_prices(self.step_time.busy, running, self._most, self._drafter.cost)
         counts = self._counts(prices)
         if not counts:
-            return
+            return {}
         delay = self._delay(running, len(counts))
         wanted = {}
         for sequence, count in counts.items():
@@ -145,8 +153,7 @@ class Speculator:
                     wanted[sequence] = count - ahead
             elif pace is Pace.WAIT and not (sequence.drawing or sequence.tentative):
                 wanted[sequence] = count
-        for sequence, guesses in (self._drafter.guess(wanted) if wanted else {}).items():
-            sequence.guess(sequence.tentative + guesses)
+        return self._drafter.guess(wanted) if wanted else {}
 
     def _counts(self, prices: list[float]) -> dict[Sequence, int]:
         """For the sequences that are due, if any guess is worth its price. The rest run ahead."""
@@ -165,7 +172,7 @@ class Speculator:
     def _delay(self, running: int, guessing: int) -> float:
         """In steps, what a wait costs each of those that guess: the gap of all, or sitting one out.
 
-        A drafter that cannot chain has a cost of its own, which is taken to cover this.
+        A draft needs no chain: it keeps the device busy while the host waits.
         """
         gap = self.step_time.gap(running) / self.step_time.busy(running)
         return min(gap * running / guessing, 1) if self._drafter.chains else 0

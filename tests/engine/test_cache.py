@@ -127,15 +127,20 @@ def test_a_claim_is_computed_once_and_a_contrast_goes_back_one_span(hybrid, rows
     assert update.claim_logprobs == [scored.prompt_logprobs[len(PROMPT) :]]
 
 
-def test_neither_a_hybrid_nor_its_draft_goes_far_back_after_a_miss(tiny_of, device, tmp_path):
+@pytest.mark.parametrize("overlap", [False, True])
+def test_neither_a_hybrid_nor_its_draft_goes_far_back_after_a_miss(
+    tiny_of, device, tmp_path, overlap
+):
     model = tiny_of(HYBRID)
     with LLM(model, device=device, **ROOMY, spec_model=write_draft(model, tmp_path)) as llm:
+        llm.engine.overlap = overlap
         served = record_steps(llm)
         drafted = record_steps(llm, llm.engine.speculator._drafter._runner)
         generate(llm, [(PROMPT, params(max_tokens=200))])
         stats = llm.engine.stats
         assert 5 < stats.accepted_guesses < stats.guesses
-        assert max(sum(served), sum(drafted)) <= 700 + stats.guesses
+        followed = overlap * (stats.drafts + stats.guesses)  # the draws of the spans with guesses
+        assert max(sum(served), sum(drafted) - followed) <= 700 + stats.guesses
 
 
 @pytest.mark.parametrize("family", [HYBRID, WINDOWED])

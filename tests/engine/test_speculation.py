@@ -1,6 +1,7 @@
 """Speculation guesses well, stops when it does not pay, and never shows in a reply."""
 
 import random
+from dataclasses import replace
 from functools import partial
 from itertools import takewhile
 
@@ -27,9 +28,11 @@ def plain(start):
     return start()
 
 
-@pytest.fixture(scope="module")
-def self_drafted(start, tiny_llama):
-    return start(spec_model=tiny_llama, spec_tokens=6)
+@pytest.fixture(scope="module", params=["waiting", "overlapping"])
+def self_drafted(start, tiny_llama, request):
+    llm = start(spec_model=tiny_llama, spec_tokens=6)
+    llm.engine.overlap = request.param == "overlapping"
+    return llm
 
 
 @pytest.mark.parametrize(
@@ -49,7 +52,8 @@ def test_lookup_continues_the_best_earlier_match_whichever_tokens_are_guesses(to
     for known in range(1, len(tokens) + 1):
         sequence = Sequence(tokens[:known], 0, 99, tentative=tokens[known:])
         lookup.add(sequence, None)
-        assert lookup.guess({sequence: 4})[sequence] == expected
+        lookup.guess({sequence: 4})
+        assert sequence.tentative == tokens[known:] + expected
 
 
 def test_guesses_that_are_always_right_never_make_the_device_wait(start, plain):
@@ -103,6 +107,77 @@ def test_a_draft_shares_the_noise_the_penalties_and_the_decay(plain, self_drafte
     assert after.steps - before.steps < 40
 
 
+def record_stalls(llm):
+    """From now on, the returned list gains each wait for a step with no later one behind it."""
+    queue = []
+    stalls = []
+
+    def watch(runner):
+        launch, read = runner.launch, runner.read
+
+        def launching(step, feed):
+            queue.append(step)
+            return launch(step, feed)
+
+        def reading(trunk, masks):
+            launched = read(trunk, masks)
+            place = len(queue)
+
+            def wait():
+                stalls.extend([place] if place == len(queue) else [])
+                launched.wait()
+
+            return replace(launched, wait=wait)
+
+        runner.launch, runner.read = launching, reading
+
+    watch(llm.engine.runner)
+    watch(llm.engine.speculator._drafter._runner)
+    return stalls
+
+
+@pytest.mark.parametrize("most", [1, 4])
+def test_a_draft_idles_the_device_only_to_start_and_end(start, plain, tiny_llama, tmp_path, most):
+    llm = start(spec_model=write_draft(tiny_llama, tmp_path), spec_tokens=most)
+    llm.engine.speculator._drafter.cost = 0
+    stalls = record_stalls(llm)
+    params = SamplingParams(seed=3, **LONG)
+    counts = {}
+    for llm.engine.overlap in False, True:
+        stalls.clear()
+        assert llm.generate([[5]], params) == plain.generate([[5]], params)
+        counts[llm.engine.overlap] = len(stalls)
+    stats = llm.engine.stats
+    assert 100 < stats.accepted_guesses < stats.guesses
+    assert counts[True] == 2 and counts[False] > 100
+
+
+@pytest.mark.parametrize("family", ["llama", "qwen3_5_text", "gemma4_text"])
+@pytest.mark.parametrize("overlap", [False, True])
+def test_each_guess_is_what_the_draft_would_draw_there(tiny_of, device, tmp_path, family, overlap):
+    """Against the draft served alone, with the reply so far as its prompt."""
+    draft = write_draft(tiny_of(family), tmp_path)
+    options = {"device": device, "kv_cache_tokens": 4096}
+    guessed = []
+    with LLM(tiny_of(family), spec_model=draft, **options) as llm:
+        llm.engine.overlap = overlap
+        llm.engine.speculator._drafter.cost = 0
+        read = llm.engine.runner.read
+
+        def reading(trunk, masks):
+            guessed.extend((list(s.tokens), s.tentative) for s, *_ in trunk.spans if s.tentative)
+            return read(trunk, masks)
+
+        llm.engine.runner.read = reading
+        prompts = [random_tokens(index, 50 + index) for index in range(3)]
+        llm.generate(prompts, SamplingParams(seed=2, max_tokens=90, ignore_eos=True))
+        assert 50 < llm.engine.stats.accepted_guesses < llm.engine.stats.guesses
+    with LLM(draft, **options) as alone:
+        each = [SamplingParams(seed=2, max_tokens=len(own), ignore_eos=True) for _, own in guessed]
+        results = alone.generate([tokens for tokens, _ in guessed], each)
+    assert [own for _, own in guessed] == [result.outputs[0].token_ids for result in results]
+
+
 def test_a_reply_may_end_anywhere_inside_a_run_of_guesses(plain, self_drafted):
     [whole] = plain.generate([[5]], SamplingParams(seed=4, **LONG))[0].outputs
     words = [text for text in whole.text[8:40] if text.isascii() and text.isprintable()]
@@ -117,7 +192,9 @@ def test_a_reply_may_end_anywhere_inside_a_run_of_guesses(plain, self_drafted):
 
 
 def test_guesses_fill_the_context_to_its_last_position(plain, self_drafted):
-    prompt = random_tokens(0, 1260)
+    prompt = random_tokens(
+        int(self_drafted.engine.overlap), 1260
+    )  # `plain` must not have it cached
     params = SamplingParams(seed=1, **LONG | {"max_tokens": 20})
     assert self_drafted.generate([prompt], params) == plain.generate([prompt], params)
 

@@ -166,9 +166,9 @@ def _record(runner, entries_of):
     entries = []
     launch = runner.launch
 
-    def recording(step):
+    def recording(step, feed):
         entries.extend(entries_of(step))
-        return launch(step)
+        return launch(step, feed)
 
     runner.launch = recording
     return entries

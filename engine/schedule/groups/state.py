@@ -10,7 +10,7 @@ from array import array
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
-from ....kernels.ops import BLOCK, SCRATCH_BLOCK
+from ....kernels.ops import BLOCK, PENDING, SCRATCH_BLOCK
 from ..blocks import BlockPool, Entry, blocks_for, extend_keys
 from ..sequence import Sequence, Step
 from .group import Claim
@@ -192,12 +192,13 @@ def _keys(sequence: Sequence, stop: int) -> dict[int, bytes]:
     """For a span's `Walk`. Keys that cover guesses are true to those, and are not remembered."""
     keys = sequence.progress.keys
     tokens = sequence.tokens
-    known = len(tokens) + len(sequence.tentative)
+    guesses = [] if PENDING in sequence.tentative else sequence.tentative
+    known = len(tokens) + len(guesses)
     pages = range(max(blocks_for(sequence.progress.computed), 1), min(stop - 1, known) // BLOCK + 1)
     if not pages:
         return {}
     extend_keys(keys, tokens, sequence.salt, min(pages[-1], len(tokens) // BLOCK))
     if len(keys) < pages[-1]:
         keys = keys.copy()
-        extend_keys(keys, tokens + sequence.tentative, sequence.salt, pages[-1])
+        extend_keys(keys, tokens + guesses, sequence.salt, pages[-1])
     return {page: keys[page - 1] for page in pages}
