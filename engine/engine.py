@@ -198,6 +198,10 @@ class Engine:
             raise ControlError("requests are under way: let them finish first")
         self._collect()  # a step may have run ahead of the last reply
 
+    @property
+    def _feeds(self) -> bool:
+        return self.overlap and self.runner.takes_feeds
+
     def _phases(self) -> tuple[Callable[[], None], ...]:
         """The one decision of a step: when to wait for the device."""
         if not self.overlap:
@@ -236,7 +240,7 @@ class Engine:
     def _guess(self) -> Feed:
         """Returns the guesses that the device is still drawing, and will give to the next step."""
         feed = self.speculator.guess(len(self._scheduler.running)) if self.speculator else {}
-        if self.overlap and self.runner.takes_feeds:
+        if self._feeds:
             return feed
         reveal(feed)
         return {}
@@ -252,7 +256,7 @@ class Engine:
         spans = standing(self._trunk.spans)
         rules = self._rules(spans) if self._constrained else {}
         self._in_flight = self.runner.read(Trunk(spans), self._masks.gather(rules) if rules else {})
-        if self.speculator and self.overlap:
+        if self.speculator and self._feeds:
             self.speculator.follow(self._in_flight)
 
     def _rules(self, spans: list[Span]) -> dict[Sequence, Guide | Ban]:
