@@ -137,7 +137,7 @@ class Runner:
         """Set up the slot that the scheduler has just given to a sequence."""
         self.carry_out(plans.admit_slot(sequence, sampling, adapter))
 
-    def launch(self, step: Step, feed: feeds.Feed) -> Trunk:
+    def launch(self, step: Step, feed: feeds.Feed | None = None) -> Trunk:
         planned = rounds.plan(step, self.layout.columns, self._sampled)
         fed = feeds.plan(step.spans, feed) if feed else None
         self.carry_out(plans.compute(step, self.layout, planned, fed))

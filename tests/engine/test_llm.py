@@ -189,7 +189,7 @@ def test_a_row_with_no_allowed_token_fails_clearly(llm):
 
 
 def test_an_interrupted_step_leaves_the_engine_sound(llm, monkeypatch):
-    def interrupt(spans):  # after its blocks were published, and before they were computed
+    def interrupt(*_):  # after its blocks were published, and before they were computed
         raise KeyboardInterrupt
 
     prompt, fields = random_tokens(77, 200), {"seed": 1, "logprobs": 0}
