@@ -41,7 +41,7 @@ RECORDS = {
 def start(model: str, **options: Any) -> LLM:
     with tempfile.TemporaryDirectory() as folder:
         guessing = {"spec_method": "ngram", "spec_tokens": GUESSES}
-        return LLM(write_model(folder, model), load_format="dummy", **guessing, **options)
+        return LLM(write_model(folder, model), load_format="dummy", **guessing | options)
 
 
 def prompts(count: int, length: int) -> list[list[int]]:
@@ -122,9 +122,8 @@ def report_guesses(llm: LLM, runs: int) -> None:
 
 def report_draft(model: str, draft: str, runs: int) -> None:
     """Random models agree only through their noise, hence the high temperature."""
-    with tempfile.TemporaryDirectory() as served, tempfile.TemporaryDirectory() as smaller:
-        drafting = {"spec_model": write_model(smaller, draft), "spec_tokens": GUESSES}
-        llm = LLM(write_model(served, model), load_format="dummy", **drafting)
+    with tempfile.TemporaryDirectory() as folder:
+        llm = start(model, spec_method="draft_model", spec_model=write_model(folder, draft))
     with llm:
         engine = llm.engine
         ways = (None, True), (engine.speculator, True), (engine.speculator, False)

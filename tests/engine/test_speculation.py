@@ -7,7 +7,7 @@ from itertools import takewhile
 
 import pytest
 from models import random_tokens, sentencepiece_tokenizer, write_draft, write_tiny
-from traffic import kept_and_wasted, overlap_as_on_a_gpu, record_chains
+from traffic import kept_and_wasted, overlap_as_on_a_gpu, record_chains, record_steps
 
 from isotoken import LLM, SamplingParams, StartupError
 from isotoken.engine.schedule.sequence import Sequence
@@ -109,30 +109,22 @@ def test_a_draft_shares_the_noise_the_penalties_and_the_decay(plain, self_drafte
 
 def record_stalls(llm):
     """From now on, the returned list gains each wait for a step with no later one behind it."""
-    queue = []
+    runners = llm.engine.runner, llm.engine.speculator._drafter._runner
+    steps = [record_steps(llm, runner) for runner in runners]
     stalls = []
 
-    def watch(runner):
-        launch, read = runner.launch, runner.read
+    def reading(read, trunk, masks):
+        launched = read(trunk, masks)
+        place = sum(map(len, steps))
 
-        def launching(step, feed):
-            queue.append(step)
-            return launch(step, feed)
+        def wait():
+            stalls.extend([place] if place == sum(map(len, steps)) else [])
+            launched.wait()
 
-        def reading(trunk, masks):
-            launched = read(trunk, masks)
-            place = len(queue)
+        return replace(launched, wait=wait)
 
-            def wait():
-                stalls.extend([place] if place == len(queue) else [])
-                launched.wait()
-
-            return replace(launched, wait=wait)
-
-        runner.launch, runner.read = launching, reading
-
-    watch(llm.engine.runner)
-    watch(llm.engine.speculator._drafter._runner)
+    for runner in runners:
+        runner.read = partial(reading, runner.read)
     return stalls
 
 
@@ -192,9 +184,8 @@ def test_a_reply_may_end_anywhere_inside_a_run_of_guesses(plain, self_drafted):
 
 
 def test_guesses_fill_the_context_to_its_last_position(plain, self_drafted):
-    prompt = random_tokens(
-        int(self_drafted.engine.overlap), 1260
-    )  # `plain` must not have it cached
+    seed = int(self_drafted.engine.overlap)  # `plain` must not have the prompt cached
+    prompt = random_tokens(seed, 1260)
     params = SamplingParams(seed=1, **LONG | {"max_tokens": 20})
     assert self_drafted.generate([prompt], params) == plain.generate([prompt], params)
 
