@@ -60,7 +60,7 @@ class Sequence:
     tentative: list[int] = field(default_factory=list)  # computed and read after `tokens`
     runs_ahead: bool = True  # the next span may be launched before the last draw is collected
     revisits: bool = False  # a `rewind` or a `fork` may return to the last position computed
-    pinned: int | None = None  # where forks will start; or its last token's, if it is to `settle`
+    pinned: int | None = None  # where forks will start, or the furthest that it may be taken back
     rewritten: bool = False  # its slot has yet to be told of tokens that it took from another
     progress: Progress = field(init=False)
 

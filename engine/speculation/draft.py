@@ -3,7 +3,7 @@
 The draft has a scheduler and a cache of its own, with a *shadow* for each sequence. A shadow
 catches up only when guesses are wanted, so a draft that is not used costs no time.
 
-The device never waits for the host. Behind a step that checks guesses, the draft *follows* all of
+On one GPU it keeps the device busy. Behind a step that checks guesses, the draft *follows* all of
 that step's draws, and draws after each. However many of them the reply keeps, one of those is the
 next first guess. The host digests the step meanwhile, and the next takes its guesses by a feed.
 """
@@ -29,7 +29,7 @@ class Trail(NamedTuple):
 
 
 class DraftModel:
-    chains = False
+    chains = False  # it follows a step instead
 
     def __init__(self, runner: Runner, served: Model) -> None:
         self.cost = step_time(runner.model).busy(1) / step_time(served).busy(1)
